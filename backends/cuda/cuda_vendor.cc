@@ -8,7 +8,7 @@
 #include "backends/cuda/cuda_api.h"
 #include "backends/cuda/cuda_status.h"
 #include "backends/cuda/launcher.h"
-#include "backends/cuda/planner.h"
+#include "backends/cuda/plan_cache.h"
 #include "backends/gpu/driver.h"
 #include "backends/gpu/runtime_vendor.h"
 #include "formats/status.h"
@@ -27,7 +27,10 @@ class CudaVendor final : public gpu::RuntimeVendor<CudaApi> {
   absl::Status Open() {
     NYBBLE_ASSIGN_OR_RETURN(get_context_, FindInDriver<decltype(get_context_)>("cuCtxGetCurrent"));
     NYBBLE_ASSIGN_OR_RETURN(set_context_, FindInDriver<decltype(set_context_)>("cuCtxSetCurrent"));
-    return gpu::OnDevice(*this, [&] { return launcher_.Open(description_.index); });
+    return gpu::OnDevice(*this, [&] {
+      get_context_(&own_context_);
+      return launcher_.Open(description_.index);
+    });
   }
 
   // The context is saved and not the device's number, because restoring that would create a context
@@ -35,7 +38,9 @@ class CudaVendor final : public gpu::RuntimeVendor<CudaApi> {
   absl::StatusOr<ThreadState> Enter() override {
     CUcontext earlier = nullptr;
     get_context_(&earlier);
-    NYBBLE_RETURN_IF_ERROR(Check(cudaSetDevice(description_.index), "selecting the device"));
+    if (!IsOwn(earlier)) {
+      NYBBLE_RETURN_IF_ERROR(Check(cudaSetDevice(description_.index), "selecting the device"));
+    }
     cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
     cudaThreadExchangeStreamCaptureMode(&mode);
     return ThreadState{.context = earlier, .capture_mode = mode};
@@ -44,7 +49,7 @@ class CudaVendor final : public gpu::RuntimeVendor<CudaApi> {
   void Leave(const ThreadState& earlier) override {
     auto mode = static_cast<cudaStreamCaptureMode>(earlier.capture_mode);
     cudaThreadExchangeStreamCaptureMode(&mode);
-    set_context_(static_cast<CUcontext>(earlier.context));
+    if (!IsOwn(earlier.context)) set_context_(static_cast<CUcontext>(earlier.context));
   }
 
   DeviceDescription Describe() const override { return description_; }
@@ -67,7 +72,7 @@ class CudaVendor final : public gpu::RuntimeVendor<CudaApi> {
 
   gpu::AttentionKernels attention_kernels() const override {
     gpu::AttentionKernels kernels = MakeAttentionTable();
-    if (!launcher_.chip().has_mma) kernels.prompts = {};
+    if (!launcher_.chip().has_mma) kernels.tensor = {};
     return kernels;
   }
 
@@ -79,14 +84,14 @@ class CudaVendor final : public gpu::RuntimeVendor<CudaApi> {
   std::optional<gpu::ProductChoice> ChooseTunedKernel(
       const gpu::ProductRequest& request) const override {
     if (request.precision != Precision::kDefault) return std::nullopt;
-    const std::optional<Plan> plan = ChoosePlan(request, launcher_.chip());
+    const std::optional<Plan> plan = plans_.Choose(request, launcher_.chip());
     if (!plan) return std::nullopt;
     return gpu::ProductChoice{kTiles[plan->tile].name, plan->scratch_bytes, plan->prepares};
   }
 
   absl::Status RunTunedKernel(const gpu::ProductRequest& request, std::span<std::byte> scratch,
                               void* stream) override {
-    const std::optional<Plan> plan = ChoosePlan(request, launcher_.chip());
+    const std::optional<Plan> plan = plans_.Choose(request, launcher_.chip());
     if (!plan) return Unimplemented("no tensor-core kernel can compute this product");
     return launcher_.Run(*plan, request, scratch, stream);
   }
@@ -101,11 +106,15 @@ class CudaVendor final : public gpu::RuntimeVendor<CudaApi> {
   }
 
  private:
+  bool IsOwn(const void* context) const { return context != nullptr && context == own_context_; }
+
   const DeviceDescription description_;
 
   decltype(&cuCtxGetCurrent) get_context_ = nullptr;
   decltype(&cuCtxSetCurrent) set_context_ = nullptr;
+  CUcontext own_context_ = nullptr;
   Launcher launcher_;
+  mutable PlanCache plans_;
   CublasGemm cublas_;
 };
 

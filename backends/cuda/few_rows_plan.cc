@@ -18,8 +18,9 @@ struct Shape {
   int blocks;  // For each batch.
   int warps;
   int stages;
-  int residents =
-      2;  // The blocks, of this kernel or the next, that should fit on a multiprocessor.
+  // The blocks, of this kernel or the next, that should fit on a multiprocessor.
+  int residents = 2;
+  bool takes_over_half = false;  // Of shared memory, however little it needs.
 };
 
 // The fewest that take no more turns than `most` would.
@@ -52,6 +53,9 @@ Shape DenseShape(const gpu::Product& product, const Chip& chip, const Plan& plan
   const bool is_small = BytesToRead(product) <= kSmallBytes * chip.multiprocessors;
   const int few_warps = tiles <= 16 ? 8 : EvenWarps(tiles, 12);
   if (kTiles[plan.tile].slots == 1) {
+    // The kernels before it leave uneven gaps, and two blocks in one would take twice as long.
+    if (is_small && IsInLayer(product))
+      return {waves(1, 8), EvenWarps(tiles, kMostWarps), 3, 1, true};
     if (is_small) return {waves(1, 8), few_warps, 3};
     return {waves(IsLookedUp(weights.info.format) ? 1 : 2, 8), ManyWarps(tiles), 2};
   }
@@ -87,6 +91,8 @@ std::optional<Plan> PlanFewRows(const gpu::Product& product, const Chip& chip, P
       plan.few_rows = FewRowsMemory::For(
           tile, product, strips, static_cast<int>(std::min<std::int64_t>(stages, own_tiles)));
       plan.shared_bytes = plan.splits * plan.few_rows.warp_bytes;
+      if (shape.takes_over_half)
+        plan.shared_bytes = std::max(plan.shared_bytes, chip.SharedBudget(2) + 1);
       if (plan.shared_bytes <= chip.SharedBudget(warps > 4 ? shape.residents : 1)) return plan;
     }
   }

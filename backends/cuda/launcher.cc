@@ -78,16 +78,19 @@ gpu::Launch PrepareLaunch(const gpu::ProductRequest& request, const Chip& chip) 
   const int columns = PreparedColumns(product.weights);
   const int blocks = product.routing.slots + (product.IsGrouped() ? 1 : 0);
   const bool is_spread = blocks <= chip.multiprocessors && !request.batch_invariant;
-  gpu::Launch launch = {.kernel = MakeCommonTable().prepare,
+  const CommonTable table = MakeCommonTable();
+  gpu::Launch launch = {.kernel = table.prepare,
                         .blocks = blocks,
                         .threads = gpu::RowThreads(columns, is_spread ? 1 : gpu::kMostHeldOctets),
                         .is_dependent = true,
                         .is_brief = blocks <= 4 * chip.multiprocessors};
   if (!product.HasWholeInputs() || !gpu::CanHold(columns, gpu::kMostHeldOctets)) return launch;
+  const CommonTable::Held held =
+      is_spread && gpu::CanHold(columns, 1) ? table.prepare_one : table.prepare_most;
   if (product.input_order == nullptr) {
-    launch.kernel = MakeCommonTable().prepare_held;
+    launch.kernel = held.in_order;
   } else if (!request.batch_invariant || !product.IsNormalized()) {
-    launch.kernel = MakeCommonTable().prepare_reordered;
+    launch.kernel = held.reordered;
     launch.shared_bytes = columns * SizeOf(DType::kF16);
   }
   return launch;
@@ -247,10 +250,11 @@ absl::Status Launcher::Run(const Plan& plan, const gpu::ProductRequest& request,
         .batches = batches,
         .batch_slots = batch_slots,
         .splits = plan.splits,
+        .partners = plan.partners,
         .own_passes = HopperMemory::OwnPasses(tile.slots, plan.splits),
         .reads_once = product.IsGrouped() || product.routing.slots <= tile.slots};
     NYBBLE_RETURN_IF_ERROR(MapInputs(product.x, batch_slots, arguments.inputs));
-    launch.cluster_blocks = plan.splits;
+    launch.cluster_blocks = plan.splits * plan.partners;
     return Launch(launch, &arguments, stream);
   }
   const ManyRowsArguments arguments = {

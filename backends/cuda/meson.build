@@ -1,7 +1,7 @@
 # Choosing a kernel needs no toolchain, so it is always built and tested.
 cuda_planner_lib = static_library(
   'nybble-cuda-planner',
-  files('cost_model.cc', 'few_rows_plan.cc', 'planner.cc'),
+  files('cost_model.cc', 'few_rows_plan.cc', 'plan_cache.cc', 'planner.cc'),
   include_directories: [root_include, public_includes],
   dependencies: abseil_deps,
   gnu_symbol_visibility: 'inlineshidden',

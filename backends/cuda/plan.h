@@ -36,8 +36,9 @@ struct Chip {
 };
 
 struct Plan {
-  int tile = 0;    // In `kTiles`.
-  int splits = 1;  // Of K. For few rows, a block's warps.
+  int tile = 0;      // In `kTiles`.
+  int splits = 1;    // Of K. For few rows, a block's warps.
+  int partners = 1;  // For Hopper, the blocks that share their copies of activations.
   std::int64_t blocks = 0;
   int shared_bytes = 0;
   int batch_blocks = 0;  // For few rows, the blocks that share a batch.
@@ -60,6 +61,11 @@ constexpr std::int64_t BytesToRead(const gpu::Product& product) {
   const gpu::PackedMatrix& weights = product.weights;
   return std::int64_t{weights.strips} * weights.tiles_per_strip * weights.tile_bytes *
          (product.IsGated() ? 2 : 1);
+}
+
+// Whether it is probably a step of a decoder's layer, and so follows a kernel of another shape.
+constexpr bool IsInLayer(const gpu::Product& product) {
+  return product.IsNormalized() || product.accumulate;
 }
 
 // These take half as long again to decode as other formats.

@@ -30,15 +30,11 @@ bool HasDecoder(const PackedMatrix& weights) {
 // Whether x goes through a pass of its own.
 bool Prepares(const ProductRequest& request, const Tile& tile) {
   const Product& product = request.product;
-  const TensorView& x = product.x;
-  // The copy engine takes no other strides.
-  const bool rows_ascend = x.rows == 1 || x.row_stride >= x.columns;
-  if (request.is_prepared || !rows_ascend || !product.HasWholeInputs()) return true;
-  if (product.input_order != nullptr) return true;
+  if (AlwaysPrepares(request)) return true;
   if (tile.family != Family::kFewRows) return !product.IsPlain() || product.IsGrouped();
   // Every few-rows block would convert all of x for itself.
   const std::int64_t rows = CeilDiv(product.routing.slots, product.routing.experts);
-  return !product.IsPlain() && rows > (x.columns > 8192 ? 2 : 4);
+  return !product.IsPlain() && rows > (product.x.columns > 8192 ? 2 : 4);
 }
 
 void SizeScratch(const Product& product, Plan& plan) {
@@ -168,8 +164,23 @@ class Search {
       if (!FitRings(product_.weights, tile, chip_.SharedBudget(residents), plan)) return;
       if (plan.splits == 1)
         plan.blocks = std::min(parts, std::int64_t{residents} * chip_.multiprocessors);
+      if (plan.blocks < parts && tile.CanPair()) TryPairs(plan);
       Offer(plan);
     }
+  }
+
+  // Sharing activations repays a cluster's slower start once blocks take several jobs. With an odd
+  // number of runs, one block of each batch works in vain, which must not cost a wave.
+  void TryPairs(Plan& plan) const {
+    const Tile& tile = kTiles[plan.tile];
+    const std::int64_t batches = product_.routing.BatchCount(tile.slots);
+    const int runs = CeilDiv(product_.weights.strips, tile.OutputStrips(product_));
+    const std::int64_t blocks = chip_.clustered_multiprocessors[2];
+    if (blocks == 0 ||
+        CeilDiv(batches * RoundUp(runs, 2), blocks) > CeilDiv(batches * runs, plan.blocks))
+      return;
+    plan.partners = 2;
+    plan.blocks = blocks;
   }
 
   void Offer(const Plan& plan) {
@@ -187,6 +198,15 @@ class Search {
 };
 
 }  // namespace
+
+bool AlwaysPrepares(const ProductRequest& request) {
+  const Product& product = request.product;
+  const TensorView& x = product.x;
+  // The copy engine takes no other strides.
+  const bool rows_ascend = x.rows == 1 || x.row_stride >= x.columns;
+  return request.is_prepared || !rows_ascend || !product.HasWholeInputs() ||
+         product.input_order != nullptr;
+}
 
 std::optional<Plan> ChoosePlan(const ProductRequest& request, const Chip& chip) {
   const Product& product = request.product;

@@ -10,7 +10,11 @@
 
 namespace nybble::cuda {
 
-// Empty if no tensor-core kernel can compute the product.
+// Whether x goes through a pass of its own, whichever kernel follows.
+bool AlwaysPrepares(const gpu::ProductRequest& request);
+
+// Empty if no tensor-core kernel can compute the product. Whatever it reads of the request must be
+// in `PlanCache`'s key.
 std::optional<Plan> ChoosePlan(const gpu::ProductRequest& request, const Chip& chip);
 
 }  // namespace nybble::cuda

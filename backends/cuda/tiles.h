@@ -37,6 +37,9 @@ struct Tile {
   }
   constexpr int SliceBytes() const { return slots * gpu::kSliceDepth * 2; }
 
+  // Whether two blocks may share their copies of activations, which spares the L2 cache.
+  constexpr bool CanPair() const { return family == Family::kHopper && slots >= 128; }
+
   // Hopper blocks have one more warpgroup, which copies.
   constexpr int threads() const {
     return gpu::kLanes * (family == Family::kHopper ? warps + 4 : warps);
@@ -205,7 +208,9 @@ struct HopperArguments {
   // At most the tile's. A dense product's batches are made even, because the copy engine is slow
   // to fill rows that lie past the end of x.
   int batch_slots;
-  int splits;  // Also the size of a cluster.
+  // A cluster is the splits of a job, or a pair of partners. At least one of these is 1.
+  int splits;
+  int partners;
   int own_passes;
   bool reads_once;  // Jobs that share weights, if any do, run at the same time.
 };
@@ -232,10 +237,16 @@ template <Format kFormat>
 FormatTable TableFor();
 
 struct CommonTable {
+  struct Held {
+    const void* in_order;
+    const void* reordered;
+  };
+
   gpu::CommonKernels portable;
   const void* prepare;
-  const void* prepare_held;
-  const void* prepare_reordered;
+  // For rows of which each thread holds one octet, or the most that it can.
+  Held prepare_one;
+  Held prepare_most;
   const void* add_splits;
 };
 CommonTable MakeCommonTable();

@@ -24,7 +24,11 @@ struct RopeArguments {
   float magnitude;
   TensorView norm_weight;
   float epsilon;
+  // For `RotateWholeHeads`: a head has 2^this threads, and a token this many blocks.
+  int head_shift = 0;
+  int token_blocks = 0;
 };
+inline constexpr int kMaxWholeHeadSize = 8 * kLanes;
 
 struct ArgMaxArguments {
   TensorView x;
@@ -50,6 +54,9 @@ struct AttentionArguments {
   int heads;
   int sharers;  // The query heads of one head of the caches.
   float scale;  // Gives scores as exponents of two.
+  // The kernel reads the new keys and values where they lie, as whole vectors of f16, and appends
+  // them to the caches itself.
+  bool appends;
 
   // A token's keys are dealt out in spans to as many as `splits` blocks, which leave their parts in
   // scratch, by token, head and split.
@@ -58,32 +65,37 @@ struct AttentionArguments {
   float* sums;
 
   static constexpr int kSpanMultiple = 64;
-  constexpr int SpanOf(int keys) const {
-    return static_cast<int>(
-        RoundUp<std::int64_t>(CeilDiv<std::int64_t>(keys, splits), kSpanMultiple));
-  }
+  constexpr int SpanOf(int keys) const { return RoundUp(CeilDiv(keys, splits), kSpanMultiple); }
   constexpr bool FitsAt(int position) const {
     return position >= 0 && position <= key_cache.rows - q.rows;
   }
 };
 
 inline constexpr int kSpanThreads = 128;
-inline constexpr int kSpanHeads = 4;  // The most query heads of one block.
+// The most query heads of one block, without tensor cores and with them.
+inline constexpr int kSpanHeads = 4;
+inline constexpr int kTensorSpanHeads = 8;
 inline constexpr int kMaxAttentionSplits = kLanes;
 inline constexpr int kArgMaxThreads = 1024;
 
-// A prompt kernel's block has this many tokens of one head, which it pads to one of these sizes.
-inline constexpr int kPromptTokens = 64;
+inline constexpr int kPromptTokens = 64;  // Of one head, for a block.
 inline constexpr int kPromptThreads = 128;
-inline constexpr std::array kPromptHeadSizes = {64, 128, 256};
+// Kernels on tensor cores pad a head to one of these sizes.
+inline constexpr std::array kTensorHeadSizes = {64, 128, 256};
 
 struct AttentionKernels {
+  struct ForHeadSize {
+    const void* prompt = nullptr;
+    const void* spans = nullptr;
+  };
+
   const void* rope;
+  const void* rope_whole;
   const void* arg_max;
   const void* append;
   const void* attend_spans;
   const void* merge_spans;
-  std::array<const void*, kPromptHeadSizes.size()> prompts = {};  // Null without tensor cores.
+  std::array<ForHeadSize, kTensorHeadSizes.size()> tensor = {};  // Null without tensor cores.
 };
 
 }  // namespace nybble::gpu

@@ -1,6 +1,7 @@
 #include "backends/gpu/attention_operations.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numbers>
 
@@ -13,37 +14,59 @@ namespace {
 
 // With fewer, a warp of a prompt kernel is not even full.
 constexpr int kMinPromptTokens = 16;
-// As many blocks of `AttendSpans` as fit on one.
-constexpr int kSpanBlocksPerMultiprocessor = 3;
 
 struct AttentionPlan {
-  const void* prompt_kernel = nullptr;
+  const void* kernel = nullptr;
   std::int64_t blocks = 0;
+  int threads = kSpanThreads;
+  bool loops = false;    // The kernel takes more jobs than it has blocks.
+  bool appends = false;  // It needs no launch before it.
   int splits = 1;
   std::int64_t sums_at = 0;  // In scratch, after the softmaxes.
   std::int64_t scratch_bytes = 0;
 };
 
+bool IsLikeCache(const TensorView& view) {
+  return view.dtype == DType::kF16 && IsWholeVectors(view);
+}
+
 // Only the device knows how long the context is, so there are splits enough for full caches.
 AttentionPlan PlanAttention(const Vendor& vendor, const Attention& op) {
   const std::int64_t tokens = op.q.rows;
-  const auto size = std::ranges::lower_bound(kPromptHeadSizes, op.head_size);
-  const void* prompt_kernel = vendor.attention_kernels().prompts[size - kPromptHeadSizes.begin()];
-  if (tokens >= kMinPromptTokens && prompt_kernel != nullptr) {
-    return {prompt_kernel, CeilDiv(tokens, kPromptTokens) * op.heads()};
+  const AttentionKernels kernels = vendor.attention_kernels();
+  const auto size = std::ranges::lower_bound(kTensorHeadSizes, op.head_size);
+  const AttentionKernels::ForHeadSize tensor = kernels.tensor[size - kTensorHeadSizes.begin()];
+  if (tokens >= kMinPromptTokens && tensor.prompt != nullptr) {
+    return {tensor.prompt, CeilDiv(tokens, kPromptTokens) * op.heads(), kPromptThreads};
   }
+  const bool has_tensor_cores = tensor.spans != nullptr;
   const std::int64_t jobs =
-      tokens * op.kv_heads() * CeilDiv(op.heads() / op.kv_heads(), kSpanHeads);
-  const std::int64_t splits = std::min<std::int64_t>(
-      {kSpanBlocksPerMultiprocessor * vendor.multiprocessors() / jobs, kMaxAttentionSplits,
-       CeilDiv(op.key_cache.rows, AttentionArguments::kSpanMultiple)});
-  if (splits <= 1) return {.blocks = jobs};
+      tokens * op.kv_heads() *
+      CeilDiv(op.heads() / op.kv_heads(), has_tensor_cores ? kTensorSpanHeads : kSpanHeads);
+  AttentionPlan plan = {.kernel = has_tensor_cores ? tensor.spans : kernels.attend_spans,
+                        .blocks = jobs,
+                        .loops = !has_tensor_cores,
+                        .appends = has_tensor_cores && IsLikeCache(op.k) && IsLikeCache(op.v)};
+  const int residents = has_tensor_cores ? 2 : 3;  // On a multiprocessor, as registers allow.
+  const std::int64_t splits =
+      std::min<std::int64_t>({residents * vendor.multiprocessors() / jobs, kMaxAttentionSplits,
+                              CeilDiv(op.key_cache.rows, AttentionArguments::kSpanMultiple)});
+  if (splits <= 1) return plan;
   const std::int64_t parts = tokens * op.heads() * splits;
-  const std::int64_t sums_at = RoundUp(parts * std::int64_t{sizeof(Softmax)}, Buffer::kAlignment);
-  return {.blocks = jobs * splits,
-          .splits = static_cast<int>(splits),
-          .sums_at = sums_at,
-          .scratch_bytes = sums_at + parts * op.head_size * SizeOf(DType::kF32)};
+  plan.blocks *= splits;
+  plan.splits = static_cast<int>(splits);
+  plan.sums_at = RoundUp(parts * std::int64_t{sizeof(Softmax)}, Buffer::kAlignment);
+  plan.scratch_bytes = plan.sums_at + parts * op.head_size * SizeOf(DType::kF32);
+  return plan;
+}
+
+bool HasWholeHeads(const RopeArguments& rope) {
+  const bool pairs_fit =
+      rope.is_interleaved
+          ? rope.pairs % 4 == 0
+          : rope.pairs >= 8 && std::has_single_bit(static_cast<unsigned>(rope.pairs));
+  return pairs_fit && rope.head_size % 8 == 0 && rope.head_size <= kMaxWholeHeadSize &&
+         IsWholeVectors(rope.x) && IsWholeVectors(rope.y);
 }
 
 absl::Status LaunchThreads(Vendor& vendor, const void* kernel, std::int64_t threads,
@@ -80,46 +103,55 @@ absl::Status RunAttention(Vendor& vendor, const Attention& op, const Target& tar
       .heads = static_cast<int>(op.heads()),
       .sharers = static_cast<int>(op.heads() / op.kv_heads()),
       .scale = static_cast<float>(scale * std::numbers::log2e),
+      .appends = plan.appends,
       .splits = plan.splits,
       .softmaxes = reinterpret_cast<Softmax*>(target.scratch.data()),
       .sums = reinterpret_cast<float*>(target.scratch.data() + plan.sums_at)};
-  NYBBLE_RETURN_IF_ERROR(LaunchThreads(vendor, kernels.append, op.k.rows * op.k.columns / 8,
-                                       &arguments, target.stream));
-  if (plan.prompt_kernel != nullptr) {
-    return LaunchWhole(vendor,
-                       {.kernel = plan.prompt_kernel,
-                        .blocks = plan.blocks,
-                        .threads = kPromptThreads,
-                        .is_dependent = true},
-                       &arguments, target.stream);
+  if (!plan.appends) {
+    NYBBLE_RETURN_IF_ERROR(LaunchThreads(vendor, kernels.append, op.k.rows * op.k.columns / 8,
+                                         &arguments, target.stream));
   }
-  NYBBLE_RETURN_IF_ERROR(LaunchLooping(vendor,
-                                       {.kernel = kernels.attend_spans,
-                                        .blocks = plan.blocks,
-                                        .threads = kSpanThreads,
-                                        .is_dependent = true},
-                                       &arguments, target.stream));
+  const Launch launch = {
+      .kernel = plan.kernel, .blocks = plan.blocks, .threads = plan.threads, .is_dependent = true};
+  NYBBLE_RETURN_IF_ERROR(plan.loops ? LaunchLooping(vendor, launch, &arguments, target.stream)
+                                    : LaunchWhole(vendor, launch, &arguments, target.stream));
   if (plan.splits == 1) return absl::OkStatus();
-  return LaunchThreads(vendor, kernels.merge_spans, op.y.rows * op.y.columns / 8 * kLanes,
-                       &arguments, target.stream);
+  const std::int64_t threads = op.y.rows * op.y.columns / 8 * kLanes;
+  return LaunchWhole(vendor,
+                     {.kernel = kernels.merge_spans,
+                      .blocks = CeilDiv(threads, kBlockThreads),
+                      .is_dependent = true},
+                     &arguments, target.stream);
 }
 
 absl::Status RunRope(Vendor& vendor, const Rope& op, void* stream) {
   const int pairs = (op.rotated_size != 0 ? op.rotated_size : op.head_size) / 2;
   const Normalization norm = op.head_norm.value_or(Normalization{});
-  const RopeArguments arguments = {.x = op.x,
-                                   .y = op.y,
-                                   .positions = Ids(op.positions),
-                                   .head_size = op.head_size,
-                                   .pairs = pairs,
-                                   .is_interleaved = op.pairs == RopePairs::kInterleaved,
-                                   .ratio = std::pow(double{op.base}, -1.0 / pairs),
-                                   .divisors = op.divisors.value_or(TensorView{}),
-                                   .magnitude = op.magnitude,
-                                   .norm_weight = norm.weight,
-                                   .epsilon = norm.epsilon};
-  return LaunchThreads(vendor, vendor.attention_kernels().rope,
-                       op.y.rows * (op.y.columns / op.head_size) * kLanes, &arguments, stream);
+  RopeArguments arguments = {.x = op.x,
+                             .y = op.y,
+                             .positions = Ids(op.positions),
+                             .head_size = op.head_size,
+                             .pairs = pairs,
+                             .is_interleaved = op.pairs == RopePairs::kInterleaved,
+                             .ratio = std::pow(double{op.base}, -1.0 / pairs),
+                             .divisors = op.divisors.value_or(TensorView{}),
+                             .magnitude = op.magnitude,
+                             .norm_weight = norm.weight,
+                             .epsilon = norm.epsilon};
+  const AttentionKernels kernels = vendor.attention_kernels();
+  const std::int64_t heads = op.y.columns / op.head_size;
+  if (HasWholeHeads(arguments)) {
+    arguments.head_shift = std::bit_width(static_cast<unsigned>(op.head_size / 8 - 1));
+    arguments.token_blocks =
+        static_cast<int>(CeilDiv(heads << arguments.head_shift, kBlockThreads));
+    const std::int64_t blocks = op.y.rows * arguments.token_blocks;
+    if (blocks <= kMaxGridThreads / kBlockThreads) {
+      return LaunchWhole(vendor,
+                         {.kernel = kernels.rope_whole, .blocks = blocks, .is_dependent = true},
+                         &arguments, stream);
+    }
+  }
+  return LaunchThreads(vendor, kernels.rope, op.y.rows * heads * kLanes, &arguments, stream);
 }
 
 absl::Status RunArgMax(Vendor& vendor, const ArgMax& op, void* stream) {

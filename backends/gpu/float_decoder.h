@@ -1,5 +1,5 @@
-// Decodes a packed tile, of any format, into f32. The only f16 arithmetic is on whole numbers, so
-// nothing depends on how a chip treats subnormal halves.
+// Decodes a packed tile, of any format, into f32. The only f16 arithmetic is exact and on normal
+// numbers, so nothing depends on how a chip treats subnormal halves.
 
 #ifndef NYBBLE_BACKENDS_GPU_FLOAT_DECODER_H_
 #define NYBBLE_BACKENDS_GPU_FLOAT_DECODER_H_
@@ -32,8 +32,8 @@ class FloatDecoder {
   using Codes = SliceCodes<Tiles, Math>;
   static constexpr int kSteps = Tiles::kDepth / kStepDepth;
 
-  NYBBLE_DEVICE FloatDecoder(const PackedMatrix& matrix, const std::uint8_t* tile, int lane)
-      : groups_(matrix, tile, lane, /*range=*/1) {}
+  NYBBLE_DEVICE FloatDecoder(const PackedMatrix& matrix, const std::uint8_t* scales, int lane)
+      : groups_(matrix, scales, lane, /*range=*/1) {}
 
   // `step` is a constant, and `codes` are of its slice.
   NYBBLE_DEVICE StepWeights Decode(const Codes& codes, int step) {
@@ -57,19 +57,54 @@ class FloatDecoder {
     return weights;
   }
 
+  // Instead of `Decode`, a lane may multiply `Fractions` by x, and each group's sum by `ScaleOf`.
+  // They lie between -1/2 and 1/2, so sums are about as far from overflowing as x is.
+  static constexpr int kGroupSteps = Groups::kValues / kStepDepth;
+  static NYBBLE_DEVICE StepWeights Fractions(const Codes& codes, int step) {
+    StepWeights fractions;
+    NYBBLE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const std::uint32_t pair =
+          codes.CentredPair(step % kSliceSteps * 4 + i, Groups::kCentre, kCodeBits);
+      fractions.rows[i % 2][i / 2 * 2] = Math::LowHalf(pair);
+      fractions.rows[i % 2][i / 2 * 2 + 1] = Math::HighHalf(pair);
+    }
+    return fractions;
+  }
+  NYBBLE_DEVICE float ScaleOf(int group, int row) const {
+    return FromOwner(groups_.affines[Groups::OwnOf(group)][row].scale * (1 << kCodeBits), group);
+  }
+  // It then adds the offsets of the groups that it owns. `mean_of(group)` is x's over that group.
+  template <typename MeanOf>
+  NYBBLE_DEVICE void AddOffsets(int lane, const MeanOf& mean_of, float (&sums)[2]) const {
+    NYBBLE_UNROLL
+    for (int own = 0; own < Groups::kCount && Groups::kHasOffset; ++own) {
+      const float mean = mean_of(Groups::Group(lane % 4, own));
+      NYBBLE_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        sums[row] =
+            std::fma(CentredOffset(groups_.affines[own][row]) * Groups::kValues, mean, sums[row]);
+      }
+    }
+  }
+
  private:
+  static constexpr int kCodeBits = std::bit_width(unsigned{Groups::kCentre});
+
+  static NYBBLE_DEVICE float FromOwner(float value, int group) {
+    return std::bit_cast<float>(
+        Math::FromQuadLane(std::bit_cast<std::uint32_t>(value), Groups::OwnerOf(group)));
+  }
+  static NYBBLE_DEVICE float CentredOffset(Affine affine) {
+    return std::fma(affine.scale, float{Groups::kCentre}, affine.offset);
+  }
+
   NYBBLE_DEVICE void FetchGroup(int group) {
-    const auto fetch = [&](float value) {
-      return std::bit_cast<float>(
-          Math::FromQuadLane(std::bit_cast<std::uint32_t>(value), Groups::OwnerOf(group)));
-    };
     NYBBLE_UNROLL
     for (int row = 0; row < 2; ++row) {
-      const auto [scale, offset] = groups_.affines[Groups::OwnOf(group)][row];
-      group_[row].scale = fetch(scale);
-      if (Groups::kHasOffset) {
-        group_[row].offset = fetch(std::fma(scale, float{Groups::kCentre}, offset));
-      }
+      const Affine affine = groups_.affines[Groups::OwnOf(group)][row];
+      group_[row].scale = FromOwner(affine.scale, group);
+      if (Groups::kHasOffset) group_[row].offset = FromOwner(CentredOffset(affine), group);
     }
   }
 

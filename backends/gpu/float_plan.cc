@@ -24,6 +24,17 @@ double Cost(const Product& product, const FloatTile& tile, int multiprocessors) 
          (tile.slots * kInstructionsPerSlot + kDecodingInstructions);
 }
 
+// Longer blocks spend less on starting and ending, while there are enough to share out evenly. The
+// rows have no say, because this sets the order of the sums.
+int BlockStrips(const PackedMatrix& weights, const FloatTile& tile, int multiprocessors) {
+  int strips = tile.strips;
+  const auto are_enough = [&](int blocks) {
+    return blocks >= std::max(strips * strips, tile.slots) * multiprocessors;
+  };
+  while (strips < kMostVectorStrips && are_enough(weights.strips / (2 * strips))) strips *= 2;
+  return strips;
+}
+
 }  // namespace
 
 std::optional<FloatPlan> ChooseFloatPlan(const ProductRequest& request, int multiprocessors) {
@@ -42,8 +53,10 @@ std::optional<FloatPlan> ChooseFloatPlan(const ProductRequest& request, int mult
   if (!best) return std::nullopt;
   const FloatTile& tile = kFloatTiles[*best];
   if (product.IsGated() && tile.name == kManyRowsTile.name) return std::nullopt;
-  return FloatPlan{*best, std::int64_t{product.routing.BatchCount(tile.slots)} *
-                              CeilDiv(weights.strips, tile.strips)};
+  const int strips = BlockStrips(weights, tile, multiprocessors);
+  return FloatPlan{
+      *best, strips,
+      std::int64_t{product.routing.BatchCount(tile.slots)} * CeilDiv(weights.strips, strips)};
 }
 
 }  // namespace nybble::gpu

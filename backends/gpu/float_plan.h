@@ -10,6 +10,7 @@ namespace nybble::gpu {
 
 struct FloatPlan {
   int tile = 0;  // In `kFloatTiles`.
+  int block_strips = 1;
   std::int64_t blocks = 0;
 };
 

@@ -15,9 +15,10 @@ namespace nybble::gpu {
 struct FloatTile {
   std::string_view name;
   int slots;
-  int strips;
+  int strips;  // For a vector kernel, the fewest.
 };
 
+inline constexpr int kMostVectorStrips = 4;
 inline constexpr FloatTile kOneRowTile = {"vector/1", 1, 1};
 inline constexpr FloatTile kFewRowsTile = {"vector/4", 4, 1};
 inline constexpr FloatTile kManyRowsTile = {"tiled", 64, kBlockThreads / kLanes};

@@ -42,8 +42,10 @@ class FloatVendor : public RuntimeVendor<Api> {
     const std::optional<FloatPlan> plan = ChooseFloatPlan(request, this->multiprocessors());
     if (!plan) return Unimplemented("only the portable kernel can compute this product");
     const void* kernel = TableOf(request.product.weights.info.format).tiles[plan->tile];
-    return LaunchLooping(*this, {.kernel = kernel, .blocks = plan->blocks}, &request.product,
-                         stream);
+    Product product = request.product;
+    product.block_strips = plan->block_strips;
+    product.reads_whole_inputs = product.HasWholeInputs() && product.input_order == nullptr;
+    return LaunchLooping(*this, {.kernel = kernel, .blocks = plan->blocks}, &product, stream);
   }
 
  protected:

@@ -75,6 +75,8 @@ struct Product {
   bool accumulate = false;
   // There is no gate and no activation, and the rows of y are whole, aligned vectors.
   bool is_simple = false;
+  bool reads_whole_inputs = false;  // `HasWholeInputs`, and they have no order of their own.
+  int block_strips = 1;             // For the kernels that work in f32.
 
   constexpr bool IsGrouped() const { return routing.offsets != nullptr; }
   constexpr bool IsGated() const { return gate.experts != nullptr; }

@@ -60,10 +60,10 @@ class SliceCodes {
   }
 
   // Two codes less the centre, exactly. Their bits go into the mantissa of the power of two in
-  // which they count one, and that is then subtracted along with the centre.
-  NYBBLE_DEVICE std::uint32_t CentredPair(int pair, int centre) const {
+  // which they count one, or else 2^-shrink, and that is then subtracted along with the centre.
+  NYBBLE_DEVICE std::uint32_t CentredPair(int pair, int centre, int shrink = 0) const {
     const int bit = BitOf(pair);
-    const std::uint32_t power = (25 - bit) << 10;
+    const std::uint32_t power = (25 - bit - shrink) << 10;
     return Math::SubtractHalves(Pair(pair, Twice(power)), Twice(power + (centre << bit)));
   }
 

@@ -47,7 +47,7 @@ class TileDecoder {
   NYBBLE_DEVICE TileDecoder(const PackedMatrix& matrix, const std::uint8_t* tile, int lane,
                             float range)
       : tile_(tile), lane_(lane), range_(range) {
-    const Groups groups(matrix, tile, lane, range);
+    const Groups groups(matrix, tile + Tiles::kScalesAt, lane, range);
     const auto centred = [](Affine affine) {
       return std::fma(affine.scale, float{Groups::kCentre}, affine.offset);
     };

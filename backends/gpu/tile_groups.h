@@ -107,9 +107,8 @@ struct OwnGroups : GroupTraits<Tiles, Math> {
     return Traits::kInterleaved ? group / 4 : group % kCount;
   }
 
-  NYBBLE_DEVICE OwnGroups(const PackedMatrix& matrix, const std::uint8_t* tile, int lane,
+  NYBBLE_DEVICE OwnGroups(const PackedMatrix& matrix, const std::uint8_t* scales, int lane,
                           float range) {
-    const std::uint8_t* scales = tile + Tiles::kScalesAt;
     if constexpr (requires { Tiles::kMinFastSpanShift; }) {
       const auto read_as = [&](DType type, Zeros kind, bool repeats) {
         ReadAll(lane, repeats, [&](int row, int column) {

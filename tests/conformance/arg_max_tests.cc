@@ -50,6 +50,8 @@ CONFORMANCE_TEST(ArgMax, AnyShapeTypeAndLayout) {
   }
 }
 
+CONFORMANCE_TEST(Racecheck, ArgMax) { CheckArgMax(harness, {DType::kF32, kExact}, 2, 600); }
+
 CONFORMANCE_TEST(ArgMax, TiesGoLowAndNanRanksLast) {
   constexpr int kColumns = 3000;
   std::vector<float> values;

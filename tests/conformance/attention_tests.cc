@@ -164,12 +164,13 @@ CONFORMANCE_TEST(Attention, WeighsTheValuesSoFar) {
 CONFORMANCE_TEST(Attention, AnyHeadSize) {
   ForEachInstructionSet(harness, [&] {
     for (const int size : {8, 16, 24, 40, 64, 72, 80, 96, 128, 136, 192, 248, 256}) {
-      for (const int tokens : {1, 19}) {
+      for (const auto& [tokens, dtype] :
+           {std::pair{1, DType::kF32}, {2, DType::kF16}, {19, DType::kF32}}) {
         Check(harness, {.tokens = tokens,
                         .start = 21,
                         .head_size = size,
                         .spare_rows = 0,
-                        .q = {DType::kF32, kExact},
+                        .q = {dtype, kExact},
                         .cache = kExact});
       }
     }
@@ -283,6 +284,17 @@ CONFORMANCE_TEST(Attention, GivesTheSameBitsEveryTime) {
     const std::vector<std::byte> first = call.OutputBytes();
     Must(harness.stream().Run(call.op()));
     EXPECT_TRUE(call.OutputBytes() == first);
+  }
+}
+
+CONFORMANCE_TEST(Racecheck, Attention) {
+  for (const int tokens : {1, 17}) {
+    Check(harness, {.tokens = tokens,
+                    .start = 140,
+                    .head_size = 72,
+                    .spare_rows = 0,
+                    .q = {DType::kF16, kExact},
+                    .cache = kExact});
   }
 }
 

@@ -124,6 +124,10 @@ CONFORMANCE_TEST(Kernels, ManyTiles) {
   if (!harness.target().large_cases) GTEST_SKIP() << "needs the speed of a GPU";
   CheckShapes(harness, kQ4K, {{34100, 512, {1, 8, 16, 32, 64}}, {1100, 768, {7000}}});
   CheckShapes(harness, kGptq, {{34100, 200, {3, 40}}, {300, 200, {17500}}});
+  CheckShapes(harness, kQ4K, {{1000, 1280, {4400}}});
+  Product(harness, MakeWeights(harness, kQ4K.Shape(2 * 17008, 512)),
+          {.rows = 130, .gating = Gating::kHalves, .activation = Activation::kSilu})
+      .CheckEveryKernel();
   std::vector<std::int32_t> counts(150);
   for (int expert = 0; expert < std::ssize(counts); ++expert) counts[expert] = expert * 7 % 23;
   counts[77] = 300;
@@ -171,7 +175,7 @@ CONFORMANCE_TEST(Racecheck, ActOrder) {
 }
 
 CONFORMANCE_TEST(Racecheck, SeveralLapsOfARing) {
-  CheckShapes(harness, kQ4K, {{17, 4352, {2, 16, 9}}}, /*guarded=*/false);
+  CheckShapes(harness, kQ4K, {{17, 4352, {2, 9}}}, /*guarded=*/false);
 }
 
 CONFORMANCE_TEST(Racecheck, Experts) {

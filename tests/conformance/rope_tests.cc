@@ -120,6 +120,26 @@ CONFORMANCE_TEST(Rope, AnyHeadSize) {
   });
 }
 
+// Models' heads are whole vectors, for which a backend may have a kernel of its own.
+CONFORMANCE_TEST(Rope, HeadsOfWholeVectors) {
+  for (const RopePairs pairs : {RopePairs::kInterleaved, RopePairs::kHalves}) {
+    for (const auto& [size, rotated] :
+         {std::pair{8, 8}, {16, 8}, {24, 16}, {80, 32}, {96, 96}, {128, 128}, {256, 64}}) {
+      Check(harness, {.heads = 19,
+                      .head_size = size,
+                      .rotated_size = rotated,
+                      .pairs = pairs,
+                      .magnitude = 1.25F,
+                      .x = {DType::kF16, kExact},
+                      .divisors = Storage(),
+                      .norm = Storage(),
+                      .in_place = true});
+    }
+  }
+}
+
+CONFORMANCE_TEST(Racecheck, Rope) { Check(harness, {.x = {DType::kF32, kExact}}); }
+
 CONFORMANCE_TEST(Rope, AnyPosition) {
   Ids positions = {4095, -3, 131071, 0, 8191};
   for (int i = 0; i < 70; ++i) positions.push_back(i);

@@ -97,9 +97,13 @@ def main() -> None:
         decoding, int4 = (microseconds(peer, inputs) / own for peer in peers)
         print(f"{rows:4}  {own:10.1f}  {decoding:20.2f}x  {int4:18.2f}x")
 
-    dense = torch.nn.Linear(256, 16, bias=False, device=device, dtype=torch.bfloat16)
-    own, theirs = (host_microseconds(f, activations(1, 256)) for f in (layer_of(16, 256), dense))
-    print(f"An eager call takes {own:.1f} us on the host, and torch.nn.Linear's {theirs:.1f}")
+    print("\nrows  host us of an eager call  torch.nn.Linear's")
+    outputs, columns = shapes[1]
+    dense = torch.nn.Linear(columns, outputs, bias=False, device=device, dtype=torch.bfloat16)
+    for rows in arguments.rows:
+        x = activations(rows, columns)
+        own, theirs = (host_microseconds(layer, x) for layer in (layers[1], dense))
+        print(f"{rows:4}  {own:24.1f}  {theirs:17.1f}")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@
 
 #include "backends/cuda/kernels/ampere_ptx.cuh"
 #include "backends/cuda/kernels/cuda_math.cuh"
-#include "backends/cuda/kernels/prompt_attention.cuh"
+#include "backends/cuda/kernels/tensor_attention.cuh"
 
 namespace nybble::cuda {
 namespace {
@@ -21,6 +21,9 @@ constexpr bool kHasAmpere = false;
 struct TensorCoreMath : CudaMath {
   static NYBBLE_DEVICE void Multiply(float* sums, const std::uint32_t* a, const std::uint32_t* b) {
     if constexpr (kHasAmpere) MultiplyAccumulate(sums, a, b);
+  }
+  static NYBBLE_DEVICE float FromLane(float value, int lane) {
+    return __shfl_sync(kAllLanes, value, lane);
   }
   static NYBBLE_DEVICE gpu::Vector LoadTransposed(const gpu::Vector* row) {
     return kHasAmpere ? LoadTransposedMatrices(SharedAddress(row)) : gpu::Vector{};

@@ -41,13 +41,6 @@ class CodeProduct {
     float values[kCount];  // By row, then slot.
   };
 
-  // Adds up a single slot's parts.
-  static NYBBLE_DEVICE Sums Complete(Sums sums) {
-    NYBBLE_UNROLL
-    for (float& sum : sums.values) sum = kIsSingle ? CudaMath::SumAmongLanes(sum, 4) : sum;
-    return sums;
-  }
-
   // Takes a tile's depth of x from shared memory. Slots past the last repeat it.
   NYBBLE_DEVICE CodeProduct(std::uint32_t rows, int row_bytes, int slots, int lane) : lane_(lane) {
     const std::uint32_t row = rows + (kIsSingle ? 0 : min(lane & 7, slots - 1) * row_bytes);
@@ -69,7 +62,7 @@ class CodeProduct {
   // The weights count `range` times over.
   NYBBLE_DEVICE Sums Multiply(const gpu::PackedMatrix& matrix, const std::uint8_t* tile,
                               float range) const {
-    const Groups groups(matrix, tile, lane_, range);
+    const Groups groups(matrix, tile + Tiles::kScalesAt, lane_, range);
     Sums sums = {};
     // Where a slice has one owner it need not be a constant. Unrolled further, that case spills.
 #pragma unroll(kIsSingle && !Groups::kInterleaved ? 2 : Tiles::kSlices)

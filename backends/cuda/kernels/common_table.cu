@@ -75,18 +75,19 @@ NYBBLE_DEVICE void StoreHalves(const PrepareArguments& arguments, int slot, int 
 }
 
 // Gathers through shared memory, where scattered loads cost a tenth as much.
+template <int kOctets>
 NYBBLE_DEVICE void StoreReordered(const PrepareArguments& arguments, int slot,
                                   const gpu::Octet* held, float scale) {
   extern __shared__ __align__(16) std::uint8_t shared[];
   const std::int64_t columns = arguments.rows.columns;
-  gpu::ColumnInputs inputs[gpu::kMostHeldOctets];
-  gpu::ForEachHeld<gpu::kMostHeldOctets>(columns, [&](int i, int column) {
+  gpu::ColumnInputs inputs[kOctets];
+  gpu::ForEachHeld<kOctets>(columns, [&](int i, int column) {
     reinterpret_cast<gpu::Vector*>(shared)[column / gpu::Octet::kSize] =
         gpu::ToHalves<CudaMath>(held[i], scale);
     inputs[i] = gpu::ColumnInputs(arguments.product, column);
   });
   __syncthreads();
-  gpu::ForEachHeld<gpu::kMostHeldOctets>(columns, [&](int i, int column) {
+  gpu::ForEachHeld<kOctets>(columns, [&](int i, int column) {
     gpu::Vector halves = {};
     NYBBLE_UNROLL
     for (int j = 0; j < gpu::Octet::kSize; ++j) {
@@ -99,19 +100,18 @@ NYBBLE_DEVICE void StoreReordered(const PrepareArguments& arguments, int slot,
   });
 }
 
-template <bool kReorders>
+template <int kOctets, bool kReorders>
 NYBBLE_DEVICE void PrepareHeldRow(const PrepareArguments& arguments, int slot, int row) {
   const std::int64_t columns = arguments.rows.columns;
-  gpu::Octet held[gpu::kMostHeldOctets];
+  gpu::Octet held[kOctets];
   gpu::LoadHeld<CudaMath>(arguments.product.x, row, held);
   const float scale = ScaleRow<true>(arguments, slot, [&](const auto& work) {
-    gpu::ForEachHeld<gpu::kMostHeldOctets>(columns,
-                                           [&](int i, int column) { work(column, held[i]); });
+    gpu::ForEachHeld<kOctets>(columns, [&](int i, int column) { work(column, held[i]); });
   });
   if constexpr (kReorders) {
-    StoreReordered(arguments, slot, held, scale);
+    StoreReordered<kOctets>(arguments, slot, held, scale);
   } else {
-    gpu::ForEachHeld<gpu::kMostHeldOctets>(
+    gpu::ForEachHeld<kOctets>(
         columns, [&](int i, int column) { StoreHalves(arguments, slot, column, held[i], scale); });
   }
 }
@@ -133,12 +133,13 @@ NYBBLE_DEVICE void PrepareAnyRow(const PrepareArguments& arguments, int slot, in
   });
 }
 
-// A block takes one slot. For a grouped product the first block sees to the routing.
-template <bool kIsHeld, bool kReorders = false>
+// A block takes one slot, and each thread holds `kOctets` of it, or with none reads it twice. For a
+// grouped product the first block sees to the routing.
+template <int kOctets, bool kReorders = false>
 __global__ void __launch_bounds__(gpu::kMaxRowThreads, 2)
     PrepareInputs(const __grid_constant__ PrepareArguments arguments) {
   if constexpr (kReorders) {
-    gpu::ForEachHeld<gpu::kMostHeldOctets>(
+    gpu::ForEachHeld<kOctets>(
         arguments.product.weights.info.reordered_columns,
         [&](int /*i*/, int column) { CudaMath::Prefetch(arguments.product.input_order + column); });
   }
@@ -150,8 +151,8 @@ __global__ void __launch_bounds__(gpu::kMaxRowThreads, 2)
     gpu::ReportBadOffsets(routing);
   } else if (const int row = gpu::SourceRow(routing, slot); row == gpu::kNoRow) {
     if (threadIdx.x == 0) arguments.slot_scales[slot] = -1;
-  } else if constexpr (kIsHeld) {
-    PrepareHeldRow<kReorders>(arguments, slot, row);
+  } else if constexpr (kOctets > 0) {
+    PrepareHeldRow<kOctets, kReorders>(arguments, slot, row);
   } else {
     PrepareAnyRow(arguments, slot, row);
   }
@@ -182,13 +183,19 @@ __global__ void __launch_bounds__(kAddSplitsStrips* gpu::kLanes)
       .Write<1>(pass, [&](int /*pass*/) { return total; });
 }
 
+template <int kOctets>
+CommonTable::Held HeldKernels() {
+  return {reinterpret_cast<const void*>(&PrepareInputs<kOctets>),
+          reinterpret_cast<const void*>(&PrepareInputs<kOctets, true>)};
+}
+
 }  // namespace
 
 CommonTable MakeCommonTable() {
   return {.portable = gpu::MakeCommonKernels<CudaMath>(),
-          .prepare = reinterpret_cast<const void*>(&PrepareInputs<false>),
-          .prepare_held = reinterpret_cast<const void*>(&PrepareInputs<true>),
-          .prepare_reordered = reinterpret_cast<const void*>(&PrepareInputs<true, true>),
+          .prepare = reinterpret_cast<const void*>(&PrepareInputs<0>),
+          .prepare_one = HeldKernels<1>(),
+          .prepare_most = HeldKernels<gpu::kMostHeldOctets>(),
           .add_splits = reinterpret_cast<const void*>(&AddSplits)};
 }
 

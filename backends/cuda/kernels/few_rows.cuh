@@ -17,6 +17,7 @@
 #include "backends/cuda/kernels/ampere_ptx.cuh"
 #include "backends/cuda/kernels/code_product.cuh"
 #include "backends/cuda/kernels/cuda_math.cuh"
+#include "backends/cuda/kernels/few_rows_sums.cuh"
 #include "backends/cuda/kernels/staged_inputs.cuh"
 #include "backends/cuda/kernels/tile_ring.cuh"
 #include "backends/cuda/kernels/tile_sums.cuh"
@@ -51,7 +52,8 @@ class FewRowsWarp {
     }
     inputs_.PrefetchNormWeight(warp_);
     CudaMath::WaitForPrerequisites();
-    if (arguments_.is_plain) inputs_.Request(warp_);
+    if (arguments_.is_plain) inputs_.Request(warp_, arguments_.is_grouped);
+    sums_.LoadFirstAddend();
     NYBBLE_ROLLED
     for (int tile = warp_; tile < product_.weights.tiles_per_strip; tile += warps_) {
       if (arguments_.is_plain) {
@@ -62,7 +64,7 @@ class FewRowsWarp {
       __syncwarp();
       TakeTurn(tile, magnitude);
     }
-    Finish();
+    sums_.Finish();
   }
 
  private:
@@ -78,7 +80,7 @@ class FewRowsWarp {
     }
     __syncwarp();
     if (arguments_.is_plain && tile + warps_ < product_.weights.tiles_per_strip)
-      inputs_.Request(tile + warps_);
+      inputs_.Request(tile + warps_, arguments_.is_grouped);
     NYBBLE_ROLLED
     for (int i = 0; i < tiles_per_turn_; ++i) {
       // The next kernel then fills its rings as these run dry.
@@ -87,16 +89,16 @@ class FewRowsWarp {
       if constexpr (!Tiles::kHasF16Range)
         range = gpu::RangeScale::For(__shfl_sync(kAllLanes, magnitude, i & 1));
       const int stage = ring_.Take();
-      Sums sums = {};
-      if (tile != warp_) sums = *SumsOf(i);
       const Sums parts =
           multiplier.Multiply(product_.weights, own_ + stage * tile_bytes_, range.forward);
+      Sums sums = {};
+      if (tile != warp_) sums = sums_.OwnOf(i);
       NYBBLE_UNROLL
       for (int j = 0; j < Sums::kCount; ++j) {
         sums.values[j] =
             fmaf(parts.values[j], scales[j % kOwnSlots] * range.inverse, sums.values[j]);
       }
-      *SumsOf(i) = sums;
+      sums_.OwnOf(i) = sums;
       __syncwarp();
       RequestNextTile(stage);
     }
@@ -116,92 +118,6 @@ class FewRowsWarp {
   }
 
   NYBBLE_DEVICE int SlotOf(int own_slot) const { return 2 * (lane_ & 3) + own_slot; }
-  NYBBLE_DEVICE Sums* SumsOf(int in_turn) const {
-    return reinterpret_cast<Sums*>(own_ + memory_.sums_at) + in_turn * gpu::kLanes + lane_;
-  }
-
-  // The total of what every warp has at one place in its memory.
-  template <typename Floats>
-  NYBBLE_DEVICE Floats AddUpWarps(const Floats* own) const {
-    constexpr int kAtOnce = 8;
-    const std::uint8_t* first = shared_ + (reinterpret_cast<const std::uint8_t*>(own) - own_);
-    Floats total = {};
-    NYBBLE_ROLLED
-    for (int left = warps_; left > 0; left -= kAtOnce, first += kAtOnce * memory_.warp_bytes) {
-      NYBBLE_UNROLL
-      for (int warp = 0; warp < kAtOnce; ++warp) {
-        Floats part = {};
-        if (warp < left) part = *reinterpret_cast<const Floats*>(first + warp * memory_.warp_bytes);
-        NYBBLE_UNROLL
-        for (int i = 0; i < Floats::kCount; ++i) total.values[i] += part.values[i];
-      }
-    }
-    return total;
-  }
-
-  // A warp takes a strip at a time. The next kernel is waiting, so it finds its rows of y while the
-  // other warps are still at work.
-  NYBBLE_DEVICE void Finish() const {
-    std::uint8_t* rows[kOwnSlots] = {};
-    NYBBLE_UNROLL
-    for (int i = 0; i < kOwnSlots && warp_ < strips_; ++i) {
-      if (SlotOf(i) >= inputs_.count()) continue;
-      const int slot = batch_.first_slot + SlotOf(i);
-      const int row = arguments_.is_grouped ? gpu::DestinationRow(product_, slot) : slot;
-      if (row != gpu::kNoRow) rows[i] = outputs_.data + row * outputs_.row_bytes;
-    }
-    __syncthreads();
-    if (warp_ >= strips_) return;
-    float scales[kOwnSlots];
-    NYBBLE_UNROLL
-    for (int i = 0; i < kOwnSlots; ++i) {
-      const Squares* squares = &inputs_.NotesOf(SlotOf(i)).squares;
-      scales[i] =
-          outputs_.is_normalized ? gpu::NormScale(product_, AddUpWarps(squares).values[0]) : 1;
-    }
-    NYBBLE_ROLLED
-    for (int strip = warp_; strip < strips_; strip += warps_) FinishStrip(strip, rows, scales);
-  }
-
-  NYBBLE_DEVICE void FinishStrip(int strip, std::uint8_t* const* rows, const float* scales) const {
-    const auto total = [&](int in_turn) {
-      Sums sums = Multiplier::Complete(AddUpWarps(SumsOf(in_turn)));
-      NYBBLE_UNROLL
-      for (int i = 0; i < Sums::kCount; ++i) sums.values[i] *= scales[i % kOwnSlots];
-      return sums;
-    };
-    Sums sums = total(strip << gates_);
-    const auto for_each_output = [&](const auto& work) {
-      NYBBLE_UNROLL
-      for (int i = 0; i < Sums::kCount; ++i) {
-        const int output =
-            (first_strip_ + strip) * gpu::kStripRows + (lane_ >> 2) + i / kOwnSlots * 8;
-        std::uint8_t* row = rows[i % kOwnSlots];
-        if (row == nullptr || output >= outputs_.columns) continue;
-        work(sums.values[i], output, row + output * outputs_.column_bytes);
-      }
-    };
-    if (outputs_.has_bias) {
-      for_each_output([&](float& sum, int output, void* /*address*/) {
-        sum += gpu::LoadElement<CudaMath>(product_.bias, batch_.expert, output);
-      });
-    }
-    if (gates_ != 0 || outputs_.activation != Activation::kNone) {
-      const Sums arguments = gates_ != 0 ? total(2 * strip + 1) : sums;
-      NYBBLE_UNROLL
-      for (int i = 0; i < Sums::kCount; ++i) {
-        sums.values[i] = gpu::Activate(outputs_.activation, arguments.values[i]) *
-                         (gates_ != 0 ? sums.values[i] : 1);
-      }
-    }
-    const DType type = outputs_.dtype;
-    if (outputs_.accumulate) {
-      for_each_output(
-          [&](float& sum, int /*output*/, void* address) { sum += CudaMath::Load(address, type); });
-    }
-    for_each_output(
-        [&](float& sum, int /*output*/, void* address) { CudaMath::Store(address, type, sum); });
-  }
 
   const FewRowsArguments& arguments_;
   std::uint8_t* const shared_;
@@ -209,7 +125,6 @@ class FewRowsWarp {
   const int block_;
   const gpu::Product& product_ = arguments_.product;
   const FewRowsMemory& memory_ = arguments_.memory;
-  const FewRowsOutputs& outputs_ = arguments_.outputs;
   const int tile_bytes_ = Tiles::Bytes(product_.weights);
   const int warps_ = arguments_.warps;
   const int warp_ = WarpIndex();
@@ -225,6 +140,8 @@ class FewRowsWarp {
   const int tiles_per_turn_ = strips_ << gates_;
   const std::uint8_t* const first_tile_ = product_.weights.Tile(batch_.place, first_strip_, 0);
   const std::uint8_t* const first_gate_tile_ = product_.gate.Tile(batch_.place, first_strip_, 0);
+  FewRowsSums<Multiplier, Inputs> sums_{arguments_, batch_,       inputs_, shared_,
+                                        warp_,      first_strip_, strips_};
   int next_tile_ = warp_;
   int next_in_turn_ = 0;
   int requests_left_ =

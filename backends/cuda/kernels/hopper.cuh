@@ -7,7 +7,9 @@
 //
 // Without a split of K the grid is persistent, and the copies run on into the next job while the
 // warps write out the last. With a split, the blocks of a cluster share one job, and add up their
-// sums in the order of their ranks through each other's shared memory.
+// sums in the order of their ranks through each other's shared memory. A persistent grid's
+// blocks may instead be pairs, with one batch and neighbouring strips, which take turns to copy
+// activations to both.
 //
 // x is contiguous, aligned f16.
 
@@ -66,6 +68,7 @@ class HopperWarp {
   static constexpr int kWarps = kTiles[kIndex].warps;
   static constexpr int kSliceBytes = kTiles[kIndex].SliceBytes();
   static constexpr int kStageSlices = kTiles[kIndex].StageSlices(Tiles::kDepth);
+  static constexpr bool kCanPair = kTiles[kIndex].CanPair();
   static constexpr int kPasses = kSlots / kSumsPassSlots;
   // The copying warps hand what registers they can spare to the rest.
   static constexpr int kBlocks = kTiles[kIndex].blocks_per_multiprocessor;
@@ -85,23 +88,22 @@ class HopperWarp {
 
   NYBBLE_DEVICE void Run() {
     if (threadIdx.x < HopperMemory::kMaxStages) {
-      inputs_.Initialize(lane_, kWarps);
-      weights_.Initialize(lane_, kWarps);
+      inputs_.Initialize(lane_, kWarps * partners_);
+      weights_.Initialize(lane_, kWarps * gpu::kLanes);
     }
     if (lane_ == 0 && warp_ < kWarps) InitializeBarrier(inbox_full_, 1);
     if (lane_ == 0 && warp_ == kWarps + 1) PrefetchTensorMap(&arguments_.inputs);
     FenceForCopyEngine();
     __syncthreads();
-    if (arguments_.splits > 1) ArriveInCluster();
+    if (cluster_blocks_ > 1) ArriveInCluster();
     if (warp_ >= kWarps) {
       GiveUpRegisters<kCopyRegisters>();
       if (warp_ == kWarps) CopyWeights();
+      if (cluster_blocks_ > 1) WaitForCluster();
       if (warp_ == kWarps + 1 && lane_ == 0) CopyInputs();
-      __syncwarp();
-      if (arguments_.splits > 1) WaitForCluster();
     } else {
       TakeRegisters<kMultiplyRegisters>();
-      if (arguments_.splits > 1) WaitForCluster();
+      if (cluster_blocks_ > 1) WaitForCluster();
       Multiply();
     }
   }
@@ -120,9 +122,10 @@ class HopperWarp {
     if (listed != nullptr) CudaMath::WaitForPrerequisites();
     const unsigned batches =
         listed != nullptr ? listed->count : CeilDiv(product_.routing.slots, kSlots);
-    const unsigned runs = CeilDiv(product_.weights.strips, job_strips_);
+    const unsigned runs = CeilDiv(product_.weights.strips, job_strips_ * partners_);
     NYBBLE_ROLLED
-    for (unsigned job = blockIdx.x / arguments_.splits; job < batches * runs; job += gridDim.x) {
+    for (unsigned job = blockIdx.x / cluster_blocks_; job < batches * runs;
+         job += gridDim.x >> (partners_ - 1)) {
       const unsigned divisor = listed != nullptr ? runs : batches;
       const auto major = static_cast<int>(job / divisor);
       const auto minor = static_cast<int>(job % divisor);
@@ -130,7 +133,7 @@ class HopperWarp {
           listed != nullptr ? listed[1 + major]
                             : gpu::PartOf({0, 0, 0, product_.routing.slots},
                                           minor * arguments_.batch_slots, arguments_.batch_slots);
-      work(Job{batch, (listed != nullptr ? minor : major) * job_strips_});
+      work(Job{batch, ((listed != nullptr ? minor : major) * partners_ + partner_) * job_strips_});
     }
   }
 
@@ -179,6 +182,7 @@ class HopperWarp {
   NYBBLE_DEVICE void CopyInputs() {
     CudaMath::WaitForPrerequisites();
     CudaMath::ReleaseDependents();
+    int copier = 0;
     ForEachJob([&](const Job& job) {
       NYBBLE_ROLLED
       for (int column = tiles_.begin * Tiles::kDepth; column < tiles_.end * Tiles::kDepth;
@@ -187,13 +191,21 @@ class HopperWarp {
         ArriveExpecting(inputs_.full(),
                         kStageSlices * arguments_.batch_slots * (kSliceBytes / kSlots));
         NYBBLE_UNROLL
-        for (int slice = 0; slice < kStageSlices; ++slice) {
+        for (int slice = 0; slice < kStageSlices && copier == partner_; ++slice) {
           CopyBox(InputsIn(inputs_.stage()) + slice * kSliceBytes, &arguments_.inputs,
-                  column + slice * gpu::kSliceDepth, job.batch.first_slot, inputs_.full());
+                  column + slice * gpu::kSliceDepth, job.batch.first_slot, inputs_.full(),
+                  /*to_pair=*/partners_ > 1);
         }
+        copier ^= partners_ - 1;
         inputs_.Advance();
       }
     });
+    // The block must outlive its partner's last arrivals.
+    NYBBLE_ROLLED
+    for (int stage = 0; stage < arguments_.memory.input_stages && partners_ > 1; ++stage) {
+      inputs_.WaitUntilEmpty();
+      inputs_.Advance();
+    }
   }
 
   NYBBLE_DEVICE void Multiply() {
@@ -240,14 +252,14 @@ class HopperWarp {
           StartProduct<kSlots>(sums, a.steps[step], b + 2 * step);
         CommitProducts();
         // Only now have all the loads from this tile surely been made: an arrival can overtake
-        // them.
+        // them. Every lane arrives for itself, or racecheck could not tell that its loads are done.
         if (slice + 1 == Tiles::kSlices) {
-          Release(weights_.empty());
+          Arrive(weights_.empty());
           weights_.Advance();
         }
         WaitForProducts<1>();
         if (slice % kStageSlices == 0) {
-          if (slice > 0 || stage_in_use != 0) Release(stage_in_use);
+          if (slice > 0 || stage_in_use != 0) ReleaseInputs(stage_in_use);
           stage_in_use = inputs_.empty();
         }
         if (slice % kStageSlices == kStageSlices - 1) inputs_.Advance();
@@ -256,12 +268,16 @@ class HopperWarp {
     WaitForProducts<0>();
     NYBBLE_UNROLL
     for (float& sum : sums) Pin(sum);
-    Release(stage_in_use);
+    ReleaseInputs(stage_in_use);
   }
 
-  NYBBLE_DEVICE void Release(std::uint32_t barrier) const {
+  NYBBLE_DEVICE void ReleaseInputs(std::uint32_t barrier) const {
     __syncwarp();
-    if (lane_ == 0) Arrive(barrier);
+    if constexpr (kCanPair) {
+      if (lane_ < partners_) ArriveAnywhere(barrier + to_own_block_);
+    } else {
+      if (lane_ == 0) Arrive(barrier);
+    }
   }
 
   NYBBLE_DEVICE void Finish(const Job& job, const Sums& sums, float weight_scale) const {
@@ -333,6 +349,12 @@ class HopperWarp {
   const gpu::Product& product_ = arguments_.product;
   const int warp_ = WarpIndex();
   const int lane_ = LaneIndex();
+  const int partners_ = kCanPair ? arguments_.partners : 1;
+  const int partner_ = static_cast<int>(blockIdx.x) & (partners_ - 1);
+  const int cluster_blocks_ = arguments_.splits * partners_;
+  const std::uint32_t base_ = SharedAddress(shared_);
+  // In a pair, lanes 0 and 1 each release activations in one of the blocks.
+  const std::uint32_t to_own_block_ = partners_ > 1 ? InBlock(base_, lane_ & 1) - base_ : 0;
   const int split_ = static_cast<int>(blockIdx.x % arguments_.splits);
   const TileRange tiles_ = TileRange::OfSplit(product_.weights, split_, arguments_.splits);
   Ring inputs_{SharedAddress(shared_) + arguments_.memory.barriers_at,

@@ -4,15 +4,13 @@
 // registers. Keys and values pass through shared memory a tile at a time, each arriving while the
 // other is in use. A tile's scores never leave registers: they update a running softmax, and become
 // the A operand that meets the values.
-//
-// A score does not depend on the order of a head's columns, so for queries and keys a lane takes 8
-// neighbours in every 32, with one load.
 
 #ifndef NYBBLE_BACKENDS_CUDA_KERNELS_PROMPT_ATTENTION_CUH_
 #define NYBBLE_BACKENDS_CUDA_KERNELS_PROMPT_ATTENTION_CUH_
 
 #include <cstdint>
 
+#include "backends/cuda/kernels/head_query.cuh"
 #include "backends/gpu/attention_arguments.h"
 #include "backends/gpu/kernels/attention_kernels.cuh"
 #include "backends/gpu/kernels/elements.cuh"
@@ -24,7 +22,7 @@ template <typename Math, int kHeadSize>
 class PromptBlock {
   static constexpr int kKeys = kHeadSize > 128 ? 16 : 64;  // In a tile, as registers allow.
   static constexpr int kOctets = kHeadSize / gpu::Octet::kSize;
-  static constexpr int kRuns = kHeadSize / 32;
+  static constexpr int kRuns = kHeadSize / kRunColumns;
   static constexpr int kWarpTokens = 16;
 
  public:
@@ -95,30 +93,15 @@ class PromptBlock {
     return first_token_ + row < arguments_.q.rows && column < arguments_.head_size;
   }
 
-  // Each query gets a power of two that brings it inside f16's range.
   NYBBLE_DEVICE void LoadQueries() {
     NYBBLE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      gpu::Octet query[kRuns] = {};
-      float magnitude = 0;
+      const HeadQuery<Math, kRuns> query(arguments_, first_token_ + OwnRow(half), head_,
+                                         Exists(OwnRow(half), 0));
+      scales_[half] = query.scale;
       NYBBLE_UNROLL
-      for (int run = 0; run < kRuns; ++run) {
-        const int column = 32 * run + lane_ % 4 * gpu::Octet::kSize;
-        if (!Exists(OwnRow(half), column)) continue;
-        query[run] = gpu::LoadOctet<Math>(arguments_.q, first_token_ + OwnRow(half),
-                                          head_ * arguments_.head_size + column);
-      }
-      NYBBLE_UNROLL
-      for (const gpu::Octet& octet : query) magnitude = fmaxf(magnitude, LargestMagnitude(octet));
-      const gpu::RangeScale range =
-          gpu::RangeScale::For(Math::LargestAmongLanes(gpu::MagnitudeBits(magnitude), 4));
-      scales_[half] = arguments_.scale * range.inverse;
-      NYBBLE_UNROLL
-      for (int run = 0; run < kRuns; ++run) {
-        const gpu::Vector halves = gpu::ToHalves<Math>(query[run], range.forward);
-        NYBBLE_UNROLL
-        for (int i = 0; i < 4; ++i) queries_[2 * run + i / 2][i % 2 * 2 + half] = halves.words[i];
-      }
+      for (int i = 0; i < 4 * kRuns; ++i)
+        queries_[i / 2][i % 2 * 2 + half] = query.runs[i / 4].words[i % 4];
     }
   }
 
@@ -234,15 +217,6 @@ __global__ void __launch_bounds__(gpu::kPromptThreads, 2)
   Block(arguments, shared, static_cast<int>(job % arguments.heads),
         static_cast<int>(job / arguments.heads) * gpu::kPromptTokens, start)
       .Run();
-}
-
-template <typename Math>
-gpu::AttentionKernels MakeTensorCoreAttentionKernels() {
-  gpu::AttentionKernels kernels = gpu::MakeAttentionKernels<Math>();
-  kernels.prompts = {reinterpret_cast<const void*>(&AttendPrompt<Math, gpu::kPromptHeadSizes[0]>),
-                     reinterpret_cast<const void*>(&AttendPrompt<Math, gpu::kPromptHeadSizes[1]>),
-                     reinterpret_cast<const void*>(&AttendPrompt<Math, gpu::kPromptHeadSizes[2]>)};
-  return kernels;
 }
 
 }  // namespace nybble::cuda

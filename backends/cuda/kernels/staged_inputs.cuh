@@ -16,15 +16,10 @@
 
 namespace nybble::cuda {
 
-struct Squares {
-  static constexpr int kCount = 1;
-  float values[kCount];
-};
-
 // What follows a row that was converted.
 struct RowNotes {
-  float scale;      // Of this stretch.
-  Squares squares;  // Of all this warp's stretches.
+  float scale;    // Of this stretch.
+  float squares;  // Of all this warp's stretches.
 };
 
 template <int kDepth, int kSlots>
@@ -54,17 +49,31 @@ class StagedInputs {
     return *reinterpret_cast<RowNotes*>(rows_ + min(slot, count_ - 1) * kRowBytes + kDepth * 2);
   }
 
-  // Starts copying plain f16.
-  NYBBLE_DEVICE void Request(int tile) const {
+  // Of a slot's `RowNotes::squares`, from the first row.
+  NYBBLE_DEVICE int SquaresAt(int slot) const {
+    return static_cast<int>(reinterpret_cast<std::uint8_t*>(&NotesOf(slot).squares) - rows_);
+  }
+
+  // Starts copying plain f16. A dense product's slots are its rows, which is quicker.
+  NYBBLE_DEVICE void Request(int tile, bool is_grouped) const {
     const TensorView& x = product_.x;
     const auto* column =
         static_cast<const std::uint16_t*>(x.data) + static_cast<unsigned>(Column(tile));
-    NYBBLE_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) {
+    const auto pitch = static_cast<int>(x.row_stride);
+    if (kSlots > 1 && !is_grouped) {
+      const std::uint16_t* from = column + std::int64_t{Slot(0)} * pitch;
+      NYBBLE_UNROLL
+      for (int pass = 0; pass < kPasses; ++pass, from += kPassRows * pitch) {
+        if (Slot(pass) < count_)
+          CopyCachedAsyncOrZero(SharedAddress(Place(pass)), from, Exists(0, tile));
+      }
+      return;
+    }
+    NYBBLE_ROLLED
+    for (int pass = 0; pass * kPassRows < count_; ++pass) {
       const int row = SourceRow(pass);
       if (Slot(pass) >= count_) continue;
-      CopyCachedAsyncOrZero(SharedAddress(Place(pass)),
-                            column + std::int64_t{row} * static_cast<int>(x.row_stride),
+      CopyCachedAsyncOrZero(SharedAddress(Place(pass)), column + std::int64_t{row} * pitch,
                             Exists(row, tile));
     }
   }
@@ -95,7 +104,7 @@ class StagedInputs {
       *Place(pass) = gpu::ToHalves<CudaMath>(inputs, range.forward);
       if (lane_ % kRowLanes != 0) continue;
       RowNotes& notes = NotesOf(Slot(pass));
-      notes = {range.inverse, {squares + (is_first ? 0 : notes.squares.values[0])}};
+      notes = {range.inverse, squares + (is_first ? 0 : notes.squares)};
     }
   }
 

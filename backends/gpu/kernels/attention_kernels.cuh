@@ -26,6 +26,83 @@ NYBBLE_DEVICE void AddScaled(Octet& sums, const Octet& values, float scale) {
     sums.values[i] = fmaf(values.values[i], scale, sums.values[i]);
 }
 
+// A run of a token's keys. There is nothing to do unless `count` is positive.
+struct Span {
+  int first;
+  int count;
+  bool is_alone;
+};
+
+// One token, one of its spans, and query heads that share a head of the caches.
+struct SpanJob {
+  int token;
+  int split;
+  int first_head;
+  int heads;
+
+  static NYBBLE_DEVICE unsigned ForEachToken(const AttentionArguments& arguments, int most_heads) {
+    return arguments.heads / arguments.sharers * CeilDiv(arguments.sharers, most_heads) *
+           arguments.splits;
+  }
+
+  // The last tokens, which have the most keys, come first.
+  static NYBBLE_DEVICE SpanJob At(const AttentionArguments& arguments, unsigned index,
+                                  int most_heads) {
+    const unsigned token_jobs = ForEachToken(arguments, most_heads);
+    const int runs = CeilDiv(arguments.sharers, most_heads);
+    const auto in_token = static_cast<int>(index % token_jobs);
+    const int run = in_token / arguments.splits;
+    const int sharer = run % runs * most_heads;
+    return {.token = static_cast<int>(arguments.q.rows - 1 - index / token_jobs),
+            .split = in_token % arguments.splits,
+            .first_head = run / runs * arguments.sharers + sharer,
+            .heads = min(most_heads, arguments.sharers - sharer)};
+  }
+
+  NYBBLE_DEVICE Span SpanAt(const AttentionArguments& arguments, int start) const {
+    const int keys = start + token + 1;
+    const int length = arguments.SpanOf(keys);
+    return {split * length, min(length, keys - split * length), length >= keys};
+  }
+};
+
+// What some of a token's keys give 8 values of one head.
+struct SpanPart {
+  Softmax softmax = {kLowestScore, 0};
+  Octet sums = {};
+
+  // Of the parts at every `step`th place below `end`.
+  static NYBBLE_DEVICE SpanPart Merge(const Softmax* softmaxes, const Octet* sums, int end,
+                                      int step) {
+    SpanPart whole;
+    float& largest = whole.softmax.largest;
+    for (int i = 0; i < end; i += step) largest = fmaxf(largest, softmaxes[i].largest);
+    for (int i = 0; i < end; i += step) {
+      const float share = exp2f(softmaxes[i].largest - largest);
+      whole.softmax.total = fmaf(softmaxes[i].total, share, whole.softmax.total);
+      AddScaled(whole.sums, sums[i], share);
+    }
+    return whole;
+  }
+
+  // Writes y if the span is the token's only one, and otherwise scratch. `head` is of the job's.
+  template <typename Math>
+  NYBBLE_DEVICE void Store(const AttentionArguments& arguments, const SpanJob& job, int head,
+                           int column, bool is_alone) const {
+    head += job.first_head;
+    if (is_alone) {
+      Octet outputs = sums;
+      ScaleEach(outputs, __fdividef(1, softmax.total));
+      StoreOctet<Math>(arguments.y, job.token, head * arguments.head_size + column, outputs);
+      return;
+    }
+    const int part = (job.token * arguments.heads + head) * arguments.splits + job.split;
+    if (column == 0) arguments.softmaxes[part] = softmax;
+    StoreVectors<Math>(arguments.sums + std::int64_t{part} * arguments.head_size + column,
+                       DType::kF32, sums);
+  }
+};
+
 template <typename Math>
 class SpanBlock {
   static constexpr int kKeysAtOnce = 4;  // For each team, so that enough loads are in flight.
@@ -36,26 +113,22 @@ class SpanBlock {
     alignas(16) Octet sums[kSpanHeads][kSpanThreads];
   };
 
-  NYBBLE_DEVICE SpanBlock(const AttentionArguments& arguments, Shared& shared, int token,
-                          int first_head, int heads)
-      : arguments_(arguments),
-        shared_(shared),
-        token_(token),
-        first_head_(first_head),
-        heads_(heads) {
+  NYBBLE_DEVICE SpanBlock(const AttentionArguments& arguments, Shared& shared, const SpanJob& job)
+      : arguments_(arguments), shared_(shared), job_(job) {
     while (team_lanes_ * Octet::kSize < arguments.head_size) team_lanes_ *= 2;
     column_ = thread_ % team_lanes_ * Octet::kSize;
     NYBBLE_UNROLL
     for (int head = 0; head < kSpanHeads; ++head) {
       softmaxes_[head] = {kLowestScore, 0};
-      if (head >= heads || column_ >= arguments.head_size) continue;
-      queries_[head] = LoadOctet<Math>(arguments.q, token, ColumnOf(first_head + head, column_));
+      if (head >= job.heads || column_ >= arguments.head_size) continue;
+      queries_[head] =
+          LoadOctet<Math>(arguments.q, job.token, ColumnOf(job.first_head + head, column_));
     }
   }
 
   NYBBLE_DEVICE void Attend(int first_key, int count) {
     const int teams = kSpanThreads / team_lanes_;
-    const std::int64_t column = ColumnOf(first_head_ / arguments_.sharers, column_);
+    const std::int64_t column = ColumnOf(job_.first_head / arguments_.sharers, column_);
     NYBBLE_ROLLED
     for (int done = 0; done < count; done += kKeysAtOnce * teams) {
       StoredOctet keys[kKeysAtOnce] = {};
@@ -73,35 +146,19 @@ class SpanBlock {
     }
   }
 
-  // Writes y if this is the token's only span, and otherwise the span's part.
-  NYBBLE_DEVICE void Finish(int split, bool is_alone) const {
+  NYBBLE_DEVICE void Finish(bool is_alone) const {
     NYBBLE_UNROLL
     for (int head = 0; head < kSpanHeads; ++head) {
       shared_.softmaxes[head][thread_] = softmaxes_[head];
       shared_.sums[head][thread_] = sums_[head];
     }
     __syncthreads();
-    if (const int head = thread_ / team_lanes_; head < heads_ && column_ < arguments_.head_size) {
-      Softmax whole = {kLowestScore, 0};
-      for (int i = thread_ % team_lanes_; i < kSpanThreads; i += team_lanes_) {
-        whole.largest = fmaxf(whole.largest, shared_.softmaxes[head][i].largest);
-      }
-      Octet sums = {};
-      for (int i = thread_ % team_lanes_; i < kSpanThreads; i += team_lanes_) {
-        const float share = exp2f(shared_.softmaxes[head][i].largest - whole.largest);
-        whole.total = fmaf(shared_.softmaxes[head][i].total, share, whole.total);
-        AddScaled(sums, shared_.sums[head][i], share);
-      }
-      if (is_alone) {
-        ScaleEach(sums, __fdividef(1, whole.total));
-        StoreOctet<Math>(arguments_.y, token_, ColumnOf(first_head_ + head, column_), sums);
-      } else {
-        const std::int64_t part =
-            (std::int64_t{token_} * arguments_.heads + first_head_ + head) * arguments_.splits +
-            split;
-        if (column_ == 0) arguments_.softmaxes[part] = whole;
-        StoreVectors<Math>(arguments_.sums + ColumnOf(part, column_), DType::kF32, sums);
-      }
+    if (const int head = thread_ / team_lanes_;
+        head < job_.heads && column_ < arguments_.head_size) {
+      const int first = thread_ % team_lanes_;
+      const SpanPart part = SpanPart::Merge(&shared_.softmaxes[head][first],
+                                            &shared_.sums[head][first], kSpanThreads, team_lanes_);
+      part.Store<Math>(arguments_, job_, head, column_, is_alone);
     }
     __syncthreads();
   }
@@ -155,9 +212,7 @@ class SpanBlock {
 
   const AttentionArguments& arguments_;
   Shared& shared_;
-  const int token_;
-  const int first_head_;
-  const int heads_;
+  const SpanJob job_;
   const int thread_ = static_cast<int>(threadIdx.x);
   int team_lanes_ = 1;
   int column_;  // Of this thread's values, in a head.
@@ -166,65 +221,59 @@ class SpanBlock {
   Octet sums_[kSpanHeads] = {};
 };
 
-// The last tokens, which have the most keys, come first in the grid.
 template <typename Math>
 __global__ void __launch_bounds__(kSpanThreads, 2) AttendSpans(const AttentionArguments arguments) {
   __shared__ typename SpanBlock<Math>::Shared shared;
-  const int runs = CeilDiv(arguments.sharers, kSpanHeads);
-  const int token_jobs = arguments.heads / arguments.sharers * runs * arguments.splits;
+  const auto jobs =
+      static_cast<unsigned>(arguments.q.rows) * SpanJob::ForEachToken(arguments, kSpanHeads);
   Math::FollowPrevious();
   const int start = *arguments.start;
   if (!arguments.FitsAt(start)) return;
-  for (std::int64_t job = blockIdx.x; job < arguments.q.rows * token_jobs; job += gridDim.x) {
-    const auto token = static_cast<int>(arguments.q.rows - 1 - job / token_jobs);
-    const int split = static_cast<int>(job % token_jobs) % arguments.splits;
-    const int run = static_cast<int>(job % token_jobs) / arguments.splits;
-    const int keys = start + token + 1;
-    const int span = arguments.SpanOf(keys);
-    if (split * span >= keys) continue;
-    const int sharer = run % runs * kSpanHeads;
-    SpanBlock<Math> block(arguments, shared, token, run / runs * arguments.sharers + sharer,
-                          min(kSpanHeads, arguments.sharers - sharer));
-    block.Attend(split * span, min(span, keys - split * span));
-    block.Finish(split, span >= keys);
+  for (unsigned index = blockIdx.x; index < jobs; index += gridDim.x) {
+    const SpanJob job = SpanJob::At(arguments, index, kSpanHeads);
+    const Span span = job.SpanAt(arguments, start);
+    if (span.count <= 0) continue;
+    SpanBlock<Math> block(arguments, shared, job);
+    block.Attend(span.first, span.count);
+    block.Finish(span.is_alone);
   }
 }
 
 // A group of lanes takes 8 values of y, and each lane one span's part of them.
 template <typename Math>
 __global__ void __launch_bounds__(kBlockThreads, 2) MergeSpans(const AttentionArguments arguments) {
-  Math::FollowPrevious();
-  const int start = *arguments.start;
-  if (!arguments.FitsAt(start)) return;
   const auto split = static_cast<int>(threadIdx.x % kLanes);
   const auto head_octets = static_cast<unsigned>(arguments.head_size / Octet::kSize);
-  ForEachIndex(arguments.y.rows * arguments.heads * head_octets * kLanes, [&](std::int64_t i) {
-    const auto octet = static_cast<unsigned>(i / kLanes);
-    const unsigned token = octet / head_octets / arguments.heads;
-    const int keys = start + static_cast<int>(token) + 1;
-    const int span = arguments.SpanOf(keys);
-    if (span >= keys) return;
-    Softmax own = {kLowestScore, 0};
-    Octet sums = {};
-    if (std::int64_t{split} * span < keys) {
-      const unsigned part = octet / head_octets * arguments.splits + split;
-      own = arguments.softmaxes[part];
-      sums = LoadVectors<Math>(
-          arguments.sums + (part * head_octets + octet % head_octets) * Octet::kSize, DType::kF32);
-    }
-    const float share = exp2f(
-        own.largest - Math::MergeLanes(own.largest, [](float a, float b) { return fmaxf(a, b); }));
-    ScaleEach(sums, __fdividef(share, Math::SumAmongLanes(own.total * share)));
-    NYBBLE_UNROLL
-    for (float& sum : sums.values) sum = Math::SumAmongLanes(sum);
-    const unsigned column = octet % (head_octets * arguments.heads) * Octet::kSize;
-    if (split == 0) StoreOctet<Math>(arguments.y, token, column, sums);
-  });
+  const unsigned token_octets = head_octets * arguments.heads;
+  const unsigned octet = (blockIdx.x * kBlockThreads + threadIdx.x) / kLanes;
+  const auto token = static_cast<int>(octet / token_octets);
+  const unsigned part = octet / head_octets * arguments.splits + min(split, arguments.splits - 1);
+  const float* sums = arguments.sums + (part * head_octets + octet % head_octets) * Octet::kSize;
+  if (token >= arguments.y.rows) return;
+  Math::FollowPrevious();
+  // All three loads start at once, though only `start` says whether the part was written.
+  const int start = *arguments.start;
+  SpanPart own = {arguments.softmaxes[part], LoadVectors<Math>(sums, DType::kF32)};
+  if (!arguments.FitsAt(start)) return;
+  const Span span = SpanJob{token, min(split, arguments.splits - 1), 0, 0}.SpanAt(arguments, start);
+  if (span.is_alone) return;
+  if (span.count <= 0 || split >= arguments.splits) own = {};
+  const float largest =
+      Math::MergeLanes(own.softmax.largest, [](float a, float b) { return fmaxf(a, b); });
+  const float share = exp2f(own.softmax.largest - largest);
+  ScaleEach(own.sums, share);
+  const float total = Math::SumAmongLanes(own.softmax.total * share);
+  NYBBLE_UNROLL
+  for (float& sum : own.sums.values) sum = Math::SumAmongLanes(sum);
+  ScaleEach(own.sums, __fdividef(1, total));
+  if (split == 0)
+    StoreOctet<Math>(arguments.y, token, octet % token_octets * Octet::kSize, own.sums);
 }
 
 template <typename Math>
 AttentionKernels MakeAttentionKernels() {
   return {.rope = reinterpret_cast<const void*>(&RotateHeads<Math>),
+          .rope_whole = reinterpret_cast<const void*>(&RotateWholeHeads<Math>),
           .arg_max = reinterpret_cast<const void*>(&FindLargest<Math>),
           .append = reinterpret_cast<const void*>(&AppendToCaches<Math>),
           .attend_spans = reinterpret_cast<const void*>(&AttendSpans<Math>),

@@ -57,7 +57,22 @@ NYBBLE_DEVICE float LargestMagnitude(const Octet& octet) {
   return largest;
 }
 
-// An octet as it lies in memory. Loading and widening apart lets other work hide the latency.
+// A float as it lies in memory. Loading and widening apart lets other work hide the latency.
+struct StoredValue {
+  std::uint32_t bits = 0;
+
+  NYBBLE_DEVICE void Load(const void* address, DType dtype) {
+    if (dtype == DType::kF32) bits = *static_cast<const std::uint32_t*>(address);
+    if (dtype != DType::kF32) bits = *static_cast<const std::uint16_t*>(address);
+  }
+  template <typename Math>
+  NYBBLE_DEVICE float Widen(DType dtype) const {
+    const auto single = std::bit_cast<float>(bits << (dtype == DType::kBF16 ? 16 : 0));
+    return dtype == DType::kF16 ? Math::LowHalf(bits) : single;
+  }
+};
+
+// The same for an octet.
 struct StoredOctet {
   Vector first;
   Vector second;  // For f32 only.

@@ -12,7 +12,7 @@ namespace nybble::gpu {
 
 template <typename Tiles, typename Math, int kSlots>
 const void* VectorKernel() {
-  return reinterpret_cast<const void*>(&BlockProduct<VectorBlock<Tiles, Math, kSlots>, kSlots, 1>);
+  return reinterpret_cast<const void*>(&BlockProduct<VectorBlock<Tiles, Math, kSlots>, kSlots>);
 }
 
 template <Format kFormat, typename Math>
@@ -21,8 +21,7 @@ FloatTable MakeFloatTable() {
   return {
       MakeFormatKernels<Own, Math>(),
       {VectorKernel<Own, Math, kOneRowTile.slots>(), VectorKernel<Own, Math, kFewRowsTile.slots>(),
-       reinterpret_cast<const void*>(
-           &BlockProduct<TiledBlock<Own, Math>, kManyRowsTile.slots, kManyRowsTile.strips>)}};
+       reinterpret_cast<const void*>(&BlockProduct<TiledBlock<Own, Math>, kManyRowsTile.slots>)}};
 }
 
 }  // namespace nybble::gpu

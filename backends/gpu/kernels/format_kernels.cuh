@@ -82,7 +82,7 @@ FormatKernels MakeFormatKernels() {
   return {.pack = reinterpret_cast<const void*>(&PackTiles<Tiles>),
           .dequantize = reinterpret_cast<const void*>(&DequantizeRows<Tiles, Math>),
           .product = reinterpret_cast<const void*>(
-              &BlockProduct<PortableBlock<Tiles, Math>, kPortableBatch, 1>)};
+              &BlockProduct<PortableBlock<Tiles, Math>, kPortableBatch>)};
 }
 
 }  // namespace nybble::gpu

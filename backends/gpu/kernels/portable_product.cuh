@@ -60,7 +60,7 @@ class PortableBlock {
       float& squares = shared_.squares[slot][i % kStagedOctets];
       if (first == 0) squares = 0;
       *reinterpret_cast<Octet*>(&shared_.inputs[slot][column]) =
-          LoadSlotInputs<Math>(product_, batch_, slot, first + column, squares);
+          LoadRowInputs<Math>(product_, RowOfSlot(product_, batch_, slot), first + column, squares);
     }
   }
 

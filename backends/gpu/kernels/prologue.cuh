@@ -3,7 +3,6 @@
 #ifndef NYBBLE_BACKENDS_GPU_KERNELS_PROLOGUE_CUH_
 #define NYBBLE_BACKENDS_GPU_KERNELS_PROLOGUE_CUH_
 
-#include <bit>
 #include <cstdint>
 
 #include "backends/gpu/device_code.h"
@@ -36,20 +35,14 @@ template <typename Math>
 NYBBLE_DEVICE Octet GatherColumns(const Product& product, const TensorView& view, int row,
                                   int column) {
   const ColumnInputs inputs(product, column);
-  std::uint32_t bits[Octet::kSize] = {};
+  StoredValue stored[Octet::kSize];
   NYBBLE_UNROLL
   for (int i = 0; i < Octet::kSize; ++i) {
-    const void* address = view.Address(row, inputs[i]);
-    const bool exists = inputs[i] >= 0;
-    if (exists && view.dtype == DType::kF32) bits[i] = *static_cast<const std::uint32_t*>(address);
-    if (exists && view.dtype != DType::kF32) bits[i] = *static_cast<const std::uint16_t*>(address);
+    if (inputs[i] >= 0) stored[i].Load(view.Address(row, inputs[i]), view.dtype);
   }
   Octet values;
   NYBBLE_UNROLL
-  for (int i = 0; i < Octet::kSize; ++i) {
-    const auto single = std::bit_cast<float>(bits[i] << (view.dtype == DType::kBF16 ? 16 : 0));
-    values.values[i] = view.dtype == DType::kF16 ? Math::LowHalf(bits[i]) : single;
-  }
+  for (int i = 0; i < Octet::kSize; ++i) values.values[i] = stored[i].Widen<Math>(view.dtype);
   return values;
 }
 

@@ -13,14 +13,22 @@
 
 namespace nybble::gpu {
 
-// What a batch's `slot` multiplies the weights' columns by, from `column` on: zero if it has no
-// row. Adds x's squares to `squares`.
+// The row of x that a batch's `slot` reads, or kNoRow.
+NYBBLE_DEVICE int RowOfSlot(const Product& product, const Batch& batch, int slot) {
+  return slot < batch.count ? SourceRow(product.routing, batch.first_slot + slot) : kNoRow;
+}
+
+// What that row multiplies the weights' columns by, from `column` on: zero for kNoRow. Adds x's
+// squares to `squares`.
 template <typename Math>
-NYBBLE_DEVICE Octet LoadSlotInputs(const Product& product, const Batch& batch, int slot, int column,
-                                   float& squares) {
-  const int row = slot < batch.count ? SourceRow(product.routing, batch.first_slot + slot) : kNoRow;
+NYBBLE_DEVICE Octet LoadRowInputs(const Product& product, int row, int column, float& squares) {
   if (row == kNoRow) return {};
-  Octet inputs = LoadColumns<Math>(product, product.x, row, column);
+  Octet inputs = {};
+  if (!product.reads_whole_inputs) {
+    inputs = LoadColumns<Math>(product, product.x, row, column);
+  } else if (column < static_cast<int>(product.x.columns)) {
+    inputs = LoadVectors<Math>(VectorAddress(product.x, row, column), product.x.dtype);
+  }
   if (product.ScalesInputs()) {
     squares += SumOfSquares(inputs);
     MultiplyEach(inputs, InputFactors<Math>(product, column));
@@ -41,16 +49,17 @@ NYBBLE_DEVICE void FinishOutputs(const Product& product, const Batch& batch, int
 }
 
 // A `Block` for each batch and run of strips. Those that share weights are neighbours in the grid.
-template <typename Block, int kSlots, int kStrips>
+template <typename Block, int kSlots>
 __global__ void __launch_bounds__(kBlockThreads, 2) BlockProduct(const Product product) {
   __shared__ typename Block::Shared shared;
   if (blockIdx.x == 0) ReportBadOffsets(product.routing);
   const int batches = product.routing.BatchCount(kSlots);
-  const std::int64_t jobs = std::int64_t{batches} * CeilDiv(product.weights.strips, kStrips);
+  const std::int64_t jobs =
+      std::int64_t{batches} * CeilDiv(product.weights.strips, product.block_strips);
   for (std::int64_t job = blockIdx.x; job < jobs; job += gridDim.x) {
     const Batch batch = FindBatch(product.routing, kSlots, static_cast<int>(job % batches));
     if (batch.count <= 0) continue;
-    Block(product, shared, batch, static_cast<int>(job / batches) * kStrips).Run();
+    Block(product, shared, batch, static_cast<int>(job / batches) * product.block_strips).Run();
   }
 }
 

@@ -52,13 +52,13 @@ class TiledBlock {
     NYBBLE_ROLLED
     for (int tile = 0; tile < weights.tiles_per_strip; ++tile) {
       const std::uint8_t* packed = weights.Tile(batch_.place, strip, tile);
-      Decoder decoder(weights, packed, lane_);
+      Decoder decoder(weights, packed + Tiles::kScalesAt, lane_);
       typename Decoder::Codes codes = {};
       NYBBLE_ROLLED
       for (int round = 0; round < Decoder::kSteps / kRoundSteps; ++round) {
         if (round % kSliceRounds == 0) codes.Load(packed, lane_, round / kSliceRounds);
-        const Octet inputs = LoadSlotInputs<Math>(
-            product_, batch_, thread_ / kRoundOctets,
+        const Octet inputs = LoadRowInputs<Math>(
+            product_, RowOfSlot(product_, batch_, thread_ / kRoundOctets),
             tile * Tiles::kDepth + round * kRoundColumns + thread_ % kRoundOctets * Octet::kSize,
             squares_);
         __syncthreads();

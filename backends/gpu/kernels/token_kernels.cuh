@@ -13,17 +13,32 @@
 
 namespace nybble::gpu {
 
-// A pair's angle in half turns, from -1 to 1. In f32, whole turns would take most of the digits.
-template <typename Math>
-NYBBLE_DEVICE float HalfTurns(const RopeArguments& arguments, int position, int pair) {
+// In turns for each position, before its divisor.
+NYBBLE_DEVICE double Frequency(const RopeArguments& arguments, int pair) {
   constexpr double kTurnsInRadian = 0.15915494309189535;
-  double turns = position * kTurnsInRadian;
+  double turns = kTurnsInRadian;
   double factor = arguments.ratio;
   for (int rest = pair; rest != 0; rest >>= 1, factor *= factor) {
     if ((rest & 1) != 0) turns *= factor;
   }
+  return turns;
+}
+
+// Both include the magnitude.
+struct Turn {
+  float sine;
+  float cosine;
+};
+
+// In f32, whole turns would take most of an angle's digits.
+template <typename Math>
+NYBBLE_DEVICE Turn TurnOf(const RopeArguments& arguments, std::int64_t token, int pair,
+                          double frequency) {
+  double turns = arguments.positions[token] * frequency;
   if (arguments.divisors.data != nullptr) turns /= LoadElement<Math>(arguments.divisors, 0, pair);
-  return 2 * static_cast<float>(turns - rint(turns));
+  Turn turn = {};
+  sincospif(2 * static_cast<float>(turns - rint(turns)), &turn.sine, &turn.cosine);
+  return {turn.sine * arguments.magnitude, turn.cosine * arguments.magnitude};
 }
 
 // All 32 lanes call it. Each reads the values that it writes, so y may be x.
@@ -53,11 +68,9 @@ NYBBLE_DEVICE void RotateHead(const RopeArguments& arguments, std::int64_t token
   for (int pair = lane; pair < arguments.pairs; pair += kLanes) {
     const int a_at = arguments.is_interleaved ? 2 * pair : pair;
     const int b_at = a_at + (arguments.is_interleaved ? 1 : arguments.pairs);
-    const float a = load(a_at) * arguments.magnitude;
-    const float b = load(b_at) * arguments.magnitude;
-    float sine = 0;
-    float cosine = 0;
-    sincospif(HalfTurns<Math>(arguments, arguments.positions[token], pair), &sine, &cosine);
+    const float a = load(a_at);
+    const float b = load(b_at);
+    const auto [sine, cosine] = TurnOf<Math>(arguments, token, pair, Frequency(arguments, pair));
     store(a_at, a * cosine - b * sine);
     store(b_at, a * sine + b * cosine);
   }
@@ -73,6 +86,60 @@ __global__ void __launch_bounds__(kBlockThreads, 2) RotateHeads(const RopeArgume
   ForEachIndex(arguments.y.rows * heads * kLanes, [&](std::int64_t i) {
     RotateHead<Math>(arguments, i / kLanes / heads, i / kLanes % heads * arguments.head_size);
   });
+}
+
+// The same for whole vectors, where an octet's partners lie in itself or a power of two away. A
+// thread takes an octet, and a block's heads, all of one token, share one table of turns.
+template <typename Math>
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    RotateWholeHeads(const RopeArguments arguments) {
+  static_assert(kMaxWholeHeadSize <= kBlockThreads);
+  // By column, with the sign that its partner gets.
+  alignas(16) __shared__ Turn turns[kMaxWholeHeadSize];
+  const auto thread = static_cast<int>(threadIdx.x);
+  const int pairs = arguments.pairs;
+  const int pair = arguments.is_interleaved ? thread / 2 : thread & (pairs - 1);
+  const bool is_first = arguments.is_interleaved ? thread % 2 == 0 : thread < pairs;
+  const double frequency = Frequency(arguments, pair);
+  const auto token = static_cast<int>(blockIdx.x / arguments.token_blocks);
+  const int in_token =
+      static_cast<int>(blockIdx.x % arguments.token_blocks) * kBlockThreads + thread;
+  const int head_lanes = 1 << arguments.head_shift;
+  const int in_head = (thread & (head_lanes - 1)) * Octet::kSize;
+  const int column = (in_token >> arguments.head_shift) * arguments.head_size + in_head;
+  const bool exists = in_head < arguments.head_size && column < arguments.x.columns;
+  Math::FollowPrevious();
+
+  StoredOctet stored = {};
+  if (exists) stored.Load(VectorAddress(arguments.x, token, column), arguments.x.dtype);
+  if (thread < 2 * pairs) {
+    const Turn turn = TurnOf<Math>(arguments, token, pair, frequency);
+    turns[thread] = {is_first ? -turn.sine : turn.sine, turn.cosine};
+  }
+  Octet values = Widen<Math>(stored, arguments.x.dtype);
+  if (arguments.norm_weight.data != nullptr) {
+    const Octet weights = LoadOctet<Math>(arguments.norm_weight, 0, in_head);
+    float squares = SumOfSquares(values);
+    for (int apart = head_lanes / 2; apart > 0; apart /= 2)
+      squares += Math::FromLaneApart(squares, apart);
+    ScaleEach(values, InverseRms(squares, arguments.head_size, arguments.epsilon));
+    MultiplyEach(values, weights);
+  }
+  Octet partners;
+  NYBBLE_UNROLL
+  for (int i = 0; i < Octet::kSize; ++i) {
+    partners.values[i] = arguments.is_interleaved
+                             ? values.values[i ^ 1]
+                             : Math::FromLaneApart(values.values[i], pairs / Octet::kSize);
+  }
+  __syncthreads();
+  NYBBLE_UNROLL
+  for (int i = 0; i < Octet::kSize && in_head < 2 * pairs; ++i) {
+    const Turn turn = turns[in_head + i];
+    values.values[i] = values.values[i] * turn.cosine + partners.values[i] * turn.sine;
+  }
+  if (exists)
+    StoreVectors<Math>(VectorAddress(arguments.y, token, column), arguments.y.dtype, values);
 }
 
 // A block takes a row.

@@ -6,6 +6,7 @@
 #include <hip/hip_fp16.h>
 #include <hip/hip_runtime.h>
 
+#include <bit>
 #include <cstdint>
 
 #include "backends/gpu/kernels/portable_math.cuh"
@@ -14,11 +15,10 @@ namespace nybble::hip {
 
 struct HipMath : gpu::PortableMath<HipMath> {
   static NYBBLE_DEVICE __half2 Halves(std::uint32_t word) {
-    return __halves2half2(__ushort_as_half(word & 0xFFFF), __ushort_as_half(word >> 16));
+    return std::bit_cast<__half2_raw>(word);
   }
   static NYBBLE_DEVICE std::uint32_t Word(__half2 halves) {
-    return __half_as_ushort(__low2half(halves)) |
-           std::uint32_t{__half_as_ushort(__high2half(halves))} << 16;
+    return std::bit_cast<std::uint32_t>(static_cast<__half2_raw>(halves));
   }
 
   static NYBBLE_DEVICE float LowHalf(std::uint32_t word) { return __low2float(Halves(word)); }
@@ -40,6 +40,12 @@ struct HipMath : gpu::PortableMath<HipMath> {
   static NYBBLE_DEVICE std::uint32_t PermuteBytes(std::uint32_t low, std::uint32_t high,
                                                   std::uint32_t places) {
     return __byte_perm(low, high, places);
+  }
+  // One instruction, as on AMD. Left to itself, nvcc spends two.
+  static NYBBLE_DEVICE std::uint32_t MaskAndSet(std::uint32_t value, std::uint32_t mask,
+                                                std::uint32_t bits) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(value) : "r"(mask), "r"(bits));
+    return value;
   }
 #else
   static NYBBLE_DEVICE int WaveLane() { return static_cast<int>(threadIdx.x % warpSize); }

@@ -4,8 +4,10 @@
 
 #include <set>
 #include <string>
+#include <tuple>
 #include <vector>
 
+#include "backends/cuda/plan_cache.h"
 #include "backends/gpu/packed_matrix.h"
 #include "formats/arithmetic.h"
 
@@ -63,6 +65,57 @@ TEST(PlannerTest, EveryFormatAndShapeHasAFastKernelThatFits) {
         }
       }
     }
+  }
+}
+
+TEST(PlannerTest, PairsBlocksOnlyWhereEachTakesSeveralJobs) {
+  const Plan tall = ChoosePlan(Request(Format::kQ4_K, 28672, 4096, 2048), kH100).value();
+  EXPECT_EQ(tall.partners, 2);
+  EXPECT_EQ(tall.splits, 1);
+  EXPECT_EQ(tall.blocks, 132);
+  EXPECT_EQ(ChoosePlan(Request(Format::kQ4_K, 4096, 4096, 512), kH100)->partners, 1);
+}
+
+TEST(PlannerTest, ALayersSmallProductLeavesNoRoomForASecondOfItsBlocks) {
+  gpu::ProductRequest request = Request(Format::kQ4_K, 4096, 4096, 1);
+  EXPECT_LE(ChoosePlan(request, kH100)->shared_bytes, kH100.SharedBudget(2));
+  request.product.accumulate = true;
+  EXPECT_GT(ChoosePlan(request, kH100)->shared_bytes, kH100.SharedBudget(2));
+}
+
+TEST(PlannerTest, TheCacheTellsApartWhatThePlannerDoes) {
+  static constexpr std::int32_t kOrder = 0;
+  std::vector<gpu::ProductRequest> requests;
+  for (const int m : {1, 3, 8, 40, 600}) {
+    requests.insert(requests.end(), {Experts(8, m), Experts(64, m)});
+    for (const Format format : {Format::kQ4_0, Format::kIQ4_NL, Format::kInt4}) {
+      for (const auto& [n, k] : {std::pair(1280, 2560), {9000, 2560}, {1280, 8448}}) {
+        requests.insert(requests.end(),
+                        {Request(format, n, k, m), Request(format, n, k, m, DType::kF32)});
+      }
+    }
+  }
+  const auto also = [&](const auto& change) {
+    for (gpu::ProductRequest request : std::vector(requests)) {
+      change(request);
+      requests.push_back(request);
+    }
+  };
+  also([](auto& request) { request = Gated(request); });
+  also([](auto& request) { request.batch_invariant = true; });
+  also([](auto& request) { request.product.accumulate = true; });
+  also([](auto& request) { request.is_prepared = true; });
+  also([](auto& request) { request.product.input_order = &kOrder; });
+  also([](auto& request) { request.product.x.column_stride = 2; });
+  also([](auto& request) { request.forced = "hopper/32x64"; });
+  const auto facts = [](const std::optional<Plan>& found) {
+    const Plan plan = found.value_or(Plan{.tile = -1});
+    return std::tuple(plan.tile, plan.splits, plan.partners, plan.blocks, plan.shared_bytes,
+                      plan.prepares, plan.scratch_bytes);
+  };
+  PlanCache cache;
+  for (const gpu::ProductRequest& request : requests) {
+    ASSERT_EQ(facts(cache.Choose(request, kH100)), facts(ChoosePlan(request, kH100)));
   }
 }
 

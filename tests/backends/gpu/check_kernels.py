@@ -1,10 +1,10 @@
-"""Fails if a kernel spills registers to memory, or if ptxas made wgmma run one at a time."""
+"""Fails if a kernel spills or keeps a variable in memory, or if it runs wgmma one at a time."""
 
 import re
 import sys
 from pathlib import Path
 
-NVIDIA_SPILLS = re.compile(r"Function properties for (\S+)\n.* (\d+) bytes spill stores")
+NVIDIA_SPILLS = re.compile(r"Function properties for (\S+)\n *(\d+) bytes stack frame")
 AMD_SPILLS = re.compile(r"Function Name: (\S+).*?ScratchSize \[bytes/lane\]: (\d+)", re.DOTALL)
 SERIALIZED = re.compile(r"\(C75\d\d\).*")
 

@@ -28,6 +28,15 @@ TEST(FloatPlanTest, TilesGrowWithTheRows) {
   EXPECT_EQ(ChooseFloatPlan(Request(512), kMultiprocessors).value().blocks, 512 / 64 * 14336 / 128);
 }
 
+TEST(FloatPlanTest, TallMatricesGetLongerBlocksWhateverTheRows) {
+  for (const int rows : {1, 8}) {
+    for (const auto& [outputs, strips] : {std::pair(2048, 1), {14336, 2}, {128256, 4}}) {
+      const ProductRequest request = Request(rows, {Format::kQ4_K, outputs, 4096});
+      EXPECT_EQ(ChooseFloatPlan(request, kMultiprocessors).value().block_strips, strips);
+    }
+  }
+}
+
 TEST(FloatPlanTest, BatchInvarianceKeepsToOneTile) {
   for (const int rows : {1, 8, 512}) {
     ProductRequest request = Request(rows);

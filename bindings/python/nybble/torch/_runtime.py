@@ -33,6 +33,7 @@ def parse(description: str) -> WeightsInfo:
 
 
 class _Borrowed(NamedTuple):
+    device: _Device
     description: str
     weights: _core.Weights
     outputs: int
@@ -42,7 +43,7 @@ class _Borrowed(NamedTuple):
 
 
 class _Device:
-    """The backend for a torch device, and what it has seen of torch's streams and tensors."""
+    """The backend for a torch device, and what it has seen of torch's streams."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -56,13 +57,13 @@ class _Device:
             raise InvalidArgumentError("the weights are on meta, and so have no values")
         else:
             raise UnimplementedError(f"Nybble has no backend for {device}")
+        self._no_bytes = torch.empty(0, dtype=torch.uint8, device=device)
         self._index = device.index
         self._streams: dict[int | None, _core.Stream] = {}
-        self._borrowed: dict[int, _Borrowed] = {}
 
     def allocate(self, nbytes: int) -> tuple[torch.Tensor, int]:
         """A tensor, and an aligned address in it that `nbytes` follow."""
-        memory = torch.empty(nbytes + _core.alignment, dtype=torch.uint8, device=self.device)
+        memory = self._no_bytes.new_empty(nbytes + _core.alignment)  # Quicker than torch.empty.
         address = memory.data_ptr()
         return memory, address + -address % _core.alignment
 
@@ -89,7 +90,7 @@ class _Device:
     def borrow(self, packed: torch.Tensor, description: str) -> _Borrowed:
         """Only the first use of a tensor waits for the device, to check its id."""
         address = packed.data_ptr()
-        known = self._borrowed.get(address)
+        known = _borrowed.get(address)
         if known and known.description == description and known.nbytes == packed.nbytes:
             return known
         if address % _core.alignment != 0 or not packed.is_contiguous():
@@ -99,14 +100,17 @@ class _Device:
         self.synchronize()
         info = parse(description)
         weights = self.backend.borrow_packed(to_native(info), address, packed.nbytes)
-        known = _Borrowed(description, weights, info.outputs, info.inputs, packed.nbytes)
-        self._borrowed[address] = known
-        weakref.finalize(packed.untyped_storage(), self._borrowed.pop, address, None)
+        known = _Borrowed(self, description, weights, info.outputs, info.inputs, packed.nbytes)
+        _borrowed[address] = known
+        weakref.finalize(packed.untyped_storage(), _borrowed.pop, address, None)
         return known
 
 
 _devices: dict[torch.device, _Device] = {}
-os.register_at_fork(after_in_child=_devices.clear)  # A backend does not survive a fork.
+_borrowed: dict[int, _Borrowed] = {}  # By address: the host and the GPUs share one space.
+# A backend does not survive a fork.
+os.register_at_fork(after_in_child=_devices.clear)
+os.register_at_fork(after_in_child=_borrowed.clear)
 
 
 def _device_of(tensor: torch.Tensor) -> _Device:
@@ -158,10 +162,14 @@ def linear(
     high_precision: bool,
     batch_invariant: bool,
 ) -> torch.Tensor:
-    device = _device_of(packed)
-    borrowed = device.borrow(packed, description)
-    outputs, inputs = borrowed.outputs, borrowed.inputs
-    dtype = _dtype_of("x", x, device)
+    # Each Python call costs a few percent, so the usual case is checked here without any.
+    known = _borrowed.get(packed.data_ptr())
+    if not known or known.description != description or known.nbytes != packed.nbytes:
+        known = _device_of(packed).borrow(packed, description)
+    device, _, weights, outputs, inputs, _, _ = known
+    dtype = _DTYPES.get(x.dtype)
+    if dtype is None or x.device != device.device:
+        dtype = _dtype_of("x", x, device)
     shape = [*x.shape]  # A torch.Size is slow to slice.
     if not shape or shape[-1] != inputs:
         raise InvalidArgumentError(f"x has the shape {tuple(shape)}, but needs {inputs} columns")
@@ -180,7 +188,7 @@ def linear(
     shape[-1] = outputs
     y = x.new_empty(*shape)
     device.current_stream().linear(
-        borrowed.weights,
+        weights,
         (x.data_ptr(), dtype, rows, inputs, row_stride, column_stride),
         (y.data_ptr(), dtype, rows, outputs, outputs, 1),
         added,

@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "backends/cuda/kernels/prompt_attention.cuh"
+#include "backends/cuda/kernels/tensor_attention.cuh"
 #include "backends/gpu/float_tiles.h"
 #include "backends/gpu/kernels/common_kernels.cuh"
 
@@ -25,6 +25,10 @@ struct TensorCoreMath : EmulatedMath {
                    Half(lanes[column * 4 + k % 8 / 2][4 + k / 8], k);
       }
     }
+  }
+
+  static float FromLane(float value, int lane) {
+    return std::bit_cast<float>(Exchange({std::bit_cast<std::uint32_t>(value)})[lane][0]);
   }
 
   static Vector LoadTransposed(const Vector* row) {

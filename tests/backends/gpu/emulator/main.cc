@@ -61,10 +61,11 @@ class EmulatedVendor final : public FloatVendor<Runtime> {
     Declare<PairArguments>({common.merge, common.merge_whole});
     Declare<CombineArguments>({common.combine});
     Declare<RouteArguments>({common.route_few, common.choose_experts, common.sort_choices});
-    const auto [rope, arg_max, append, spans, merge, prompts] = FloatAttentionKernels();
-    Declare<RopeArguments>({rope});
+    const auto [rope, rope_whole, arg_max, append, spans, merge, tensor] = FloatAttentionKernels();
+    Declare<RopeArguments>({rope, rope_whole});
     Declare<ArgMaxArguments>({arg_max});
-    Declare<AttentionArguments>({append, spans, merge, prompts[0], prompts[1], prompts[2]});
+    Declare<AttentionArguments>({append, spans, merge});
+    for (const auto& kernels : tensor) Declare<AttentionArguments>({kernels.prompt, kernels.spans});
   }
 
   absl::StatusOr<ThreadState> Enter() override { return ThreadState{}; }
@@ -77,7 +78,7 @@ class EmulatedVendor final : public FloatVendor<Runtime> {
 
   AttentionKernels attention_kernels() const override {
     AttentionKernels kernels = FloatAttentionKernels();
-    if (wave_lanes_ != kLanes) kernels.prompts = {};
+    if (wave_lanes_ != kLanes) kernels.tensor = {};
     return kernels;
   }
 
