@@ -42,6 +42,7 @@ class Ring {
   }
 
   NYBBLE_DEVICE int stage() const { return stage_; }
+  NYBBLE_DEVICE bool IsOnOddLap() const { return parity_ != 0; }
   NYBBLE_DEVICE std::uint32_t full() const { return barriers_ + 16 * stage_; }
   NYBBLE_DEVICE std::uint32_t empty() const { return full() + 8; }
   NYBBLE_DEVICE void WaitUntilFull() const { WaitForPhase(full(), parity_); }
@@ -99,11 +100,11 @@ class HopperWarp {
     if (warp_ >= kWarps) {
       GiveUpRegisters<kCopyRegisters>();
       if (warp_ == kWarps) CopyWeights();
-      if (cluster_blocks_ > 1) WaitForCluster();
+      JoinCluster();
       if (warp_ == kWarps + 1 && lane_ == 0) CopyInputs();
     } else {
       TakeRegisters<kMultiplyRegisters>();
-      if (cluster_blocks_ > 1) WaitForCluster();
+      JoinCluster();
       Multiply();
     }
   }
@@ -113,6 +114,12 @@ class HopperWarp {
     gpu::Batch batch;
     int first_strip;
   };
+
+  // After the first call, the other blocks' barriers may be used.
+  NYBBLE_DEVICE void JoinCluster() {
+    if (!has_joined_) WaitForCluster();
+    has_joined_ = true;
+  }
 
   // What neighbouring blocks share comes from the cache. A matrix is larger than its batches
   // together, and an expert is not.
@@ -165,6 +172,8 @@ class HopperWarp {
                    min(job.first_strip + StripOf(lane_ % kWarps), matrix.strips - 1), tiles_.begin);
       NYBBLE_ROLLED
       for (int tile = tiles_.begin; tile < tiles_.end; ++tile) {
+        // Under racecheck no warp gets past that wait until all have come to it.
+        if (weights_.IsOnOddLap()) JoinCluster();
         weights_.WaitUntilEmpty();
         if (lane_ == 0) ArriveExpecting(weights_.full(), kWarps * Tiles::Bytes(matrix));
         __syncwarp();
@@ -192,9 +201,13 @@ class HopperWarp {
                         kStageSlices * arguments_.batch_slots * (kSliceBytes / kSlots));
         NYBBLE_UNROLL
         for (int slice = 0; slice < kStageSlices && copier == partner_; ++slice) {
-          CopyBox(InputsIn(inputs_.stage()) + slice * kSliceBytes, &arguments_.inputs,
-                  column + slice * gpu::kSliceDepth, job.batch.first_slot, inputs_.full(),
-                  /*to_pair=*/partners_ > 1);
+          const std::uint32_t to = InputsIn(inputs_.stage()) + slice * kSliceBytes;
+          const int first = column + slice * gpu::kSliceDepth;
+          if (partners_ > 1) {
+            CopyBoxToPair(to, &arguments_.inputs, first, job.batch.first_slot, inputs_.full());
+          } else {
+            CopyBox(to, &arguments_.inputs, first, job.batch.first_slot, inputs_.full());
+          }
         }
         copier ^= partners_ - 1;
         inputs_.Advance();
@@ -352,6 +365,7 @@ class HopperWarp {
   const int partners_ = kCanPair ? arguments_.partners : 1;
   const int partner_ = static_cast<int>(blockIdx.x) & (partners_ - 1);
   const int cluster_blocks_ = arguments_.splits * partners_;
+  bool has_joined_ = cluster_blocks_ == 1;
   const std::uint32_t base_ = SharedAddress(shared_);
   // In a pair, lanes 0 and 1 each release activations in one of the blocks.
   const std::uint32_t to_own_block_ = partners_ > 1 ? InBlock(base_, lane_ & 1) - base_ : 0;

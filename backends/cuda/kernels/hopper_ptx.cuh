@@ -67,23 +67,23 @@ NYBBLE_DEVICE void CopyBulk(std::uint32_t to, const void* from, int bytes, std::
       "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
       : "memory");
 }
-// Copies a tensor map's box, to this block or to the same place in both blocks of the cluster.
-// Whatever lies outside the tensor arrives as zeros.
+// Copies a tensor map's box. Whatever lies outside the tensor arrives as zeros.
 NYBBLE_DEVICE void CopyBox(std::uint32_t to, const void* map, int column, int row,
-                           std::uint32_t barrier, bool to_pair) {
-  if (to_pair) {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".multicast::cluster [%0], [%1, {%2, %3}], [%4], 3;" ::"r"(to),
-        "l"(map), "r"(column), "r"(row), "r"(barrier)
-        : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-        "[%0], [%1, {%2, %3}], [%4];" ::"r"(to),
-        "l"(map), "r"(column), "r"(row), "r"(barrier)
-        : "memory");
-  }
+                           std::uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+      "l"(map), "r"(column), "r"(row), "r"(barrier)
+      : "memory");
+}
+// The same, to that place and barrier in both blocks of a cluster.
+NYBBLE_DEVICE void CopyBoxToPair(std::uint32_t to, const void* map, int column, int row,
+                                 std::uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], 3;" ::"r"(to),
+      "l"(map), "r"(column), "r"(row), "r"(barrier)
+      : "memory");
 }
 NYBBLE_DEVICE void PrefetchTensorMap(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
