@@ -58,21 +58,24 @@ class FloatDecoder {
   }
 
   // Instead of `Decode`, a lane may multiply `Fractions` by x, and each group's sum by `ScaleOf`.
-  // They lie between -1/2 and 1/2, so sums are about as far from overflowing as x is.
+  // They lie within 1/16 of zero, so its sum of 8 cannot overflow. The scales grow by as much, for
+  // which only those within f16's range have room.
+  static constexpr bool kHasFractions = !Codes::kIsDense && Tiles::kHasF16Range;
   static constexpr int kGroupSteps = Groups::kValues / kStepDepth;
   static NYBBLE_DEVICE StepWeights Fractions(const Codes& codes, int step) {
     StepWeights fractions;
     NYBBLE_UNROLL
     for (int i = 0; i < 4; ++i) {
       const std::uint32_t pair =
-          codes.CentredPair(step % kSliceSteps * 4 + i, Groups::kCentre, kCodeBits);
+          codes.CentredPair(step % kSliceSteps * 4 + i, Groups::kCentre, kFractionBits);
       fractions.rows[i % 2][i / 2 * 2] = Math::LowHalf(pair);
       fractions.rows[i % 2][i / 2 * 2 + 1] = Math::HighHalf(pair);
     }
     return fractions;
   }
   NYBBLE_DEVICE float ScaleOf(int group, int row) const {
-    return FromOwner(groups_.affines[Groups::OwnOf(group)][row].scale * (1 << kCodeBits), group);
+    return FromOwner(groups_.affines[Groups::OwnOf(group)][row].scale * (1 << kFractionBits),
+                     group);
   }
   // It then adds the offsets of the groups that it owns. `mean_of(group)` is x's over that group.
   template <typename MeanOf>
@@ -89,7 +92,7 @@ class FloatDecoder {
   }
 
  private:
-  static constexpr int kCodeBits = std::bit_width(unsigned{Groups::kCentre});
+  static constexpr int kFractionBits = std::bit_width(unsigned{Groups::kCentre}) + 3;
 
   static NYBBLE_DEVICE float FromOwner(float value, int group) {
     return std::bit_cast<float>(

@@ -161,6 +161,28 @@ CONFORMANCE_TEST(Attention, WeighsTheValuesSoFar) {
   EXPECT_THAT(y.Read(), Pointwise(FloatNear(4e-3F), rows(4, 7).Read()));
 }
 
+// The first token takes nearly all the weight and adds nothing, as a model's often does. The rest
+// have weights of e^-15, which is far below f16's normal range.
+CONFORMANCE_TEST(Attention, SmallWeightsBesideASinkKeepTheirDigits) {
+  for (const int tokens : {9, 20}) {
+    const auto rows = [&](float first, float rest) {
+      Tensor tensor(harness, DType::kF32, tokens, 8);
+      std::vector<float> values(8, first);
+      values.resize(std::size_t{8} * tokens, rest);
+      tensor.Write(values);
+      return tensor;
+    };
+    const Tensor q = rows(1, 1), k = rows(15, 0), v = rows(0, 1);
+    const Tensor start = Tensor::OfIds(harness, Ids{0});
+    const Tensor keys(harness, DType::kF16, tokens, 8), values(harness, DType::kF16, tokens, 8);
+    Tensor y(harness, DType::kF32, tokens, 8);
+    Must(harness.stream().Run(Attention{q.view(), k.view(), v.view(), y.view(), start.view(),
+                                        keys.view(), values.view(), 8, 1.0F / 8}));
+    const double right = (tokens - 1) / (std::exp(15.0) + tokens - 1);
+    EXPECT_NEAR(y.Read().back(), right, 2e-3 * right) << tokens << " tokens";
+  }
+}
+
 CONFORMANCE_TEST(Attention, AnyHeadSize) {
   ForEachInstructionSet(harness, [&] {
     for (const int size : {8, 16, 24, 40, 64, 72, 80, 96, 128, 136, 192, 248, 256}) {

@@ -61,6 +61,21 @@ CONFORMANCE_TEST(Numerics, ActivationsBeyondF16) {
 }
 
 // Neither the product with input_scale nor the sums fit in f16.
+// A kernel that scales sums, and not weights, must not overflow on the way.
+CONFORMANCE_TEST(Numerics, OperandsAtTheEndOfF32) {
+  const auto check = [&](const TestFormat& format, float gain, float magnitude) {
+    const auto edit_row = [&](std::int64_t /*row*/, std::span<float> x) {
+      for (float& value : x) value = std::copysign(magnitude, value);
+    };
+    Product(harness, MakeWeights(harness, format.Shape(32, 256), gain),
+            {.x_type = DType::kF32, .precision = Precision::kHigh, .edit_row = edit_row})
+        .CheckEveryKernel();
+  };
+  check(kQ80, 1e-2F, 3e38F);
+  check(kQ4K, 1e-2F, 3e38F);
+  check({Format::kMXFP4}, 2e38F, 1e-10F);
+}
+
 CONFORMANCE_TEST(Numerics, ActivationsAtTheEndsOfF16) {
   const TestWeights weights = MakeWeights(harness, kQ4K.Shape(40, 512));
   ProductOptions options = {.edit_row = [](std::int64_t row, std::span<float> x) {

@@ -10,7 +10,7 @@
 
 #include <cstdint>
 
-#include "backends/cuda/kernels/head_query.cuh"
+#include "backends/cuda/kernels/attention_operands.cuh"
 #include "backends/gpu/attention_arguments.h"
 #include "backends/gpu/kernels/attention_kernels.cuh"
 #include "backends/gpu/kernels/elements.cuh"
@@ -138,7 +138,7 @@ class PromptBlock {
       NYBBLE_UNROLL
       for (int i = 0; i < kKeys / 4; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
-        score = exp2f(score - largest);
+        score = WeightOf(score, largest);
         softmax.total += score;
       }
     }

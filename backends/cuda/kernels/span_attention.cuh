@@ -12,7 +12,7 @@
 
 #include <cstdint>
 
-#include "backends/cuda/kernels/head_query.cuh"
+#include "backends/cuda/kernels/attention_operands.cuh"
 #include "backends/gpu/attention_arguments.h"
 #include "backends/gpu/kernels/attention_kernels.cuh"
 #include "backends/gpu/kernels/elements.cuh"
@@ -150,7 +150,7 @@ class TensorSpanBlock {
     softmax_ = {largest, softmax_.total * kept};
     NYBBLE_UNROLL
     for (float& score : scores) {
-      score = exp2f(score - largest);
+      score = WeightOf(score, largest);
       softmax_.total += score;
     }
     NYBBLE_UNROLL

@@ -30,7 +30,7 @@ class VectorBlock {
   static constexpr int kStagedOctets = kStagedColumns / Octet::kSize;
   static constexpr int kSlotLanes = kLanes / kSlots;  // They stage one slot.
   // With one slot there are fewer sums than weights to scale.
-  static constexpr bool kScalesSums = kSlots == 1 && !Decoder::Codes::kIsDense;
+  static constexpr bool kScalesSums = kSlots == 1 && Decoder::kHasFractions;
   static constexpr int kGroupOctets = Decoder::kGroupSteps * kStepDepth / Octet::kSize;
   static constexpr int kVectorBytes = sizeof(Vector);
   static constexpr int kTileScaleVectors = Tiles::kMaxScaleBytes / kVectorBytes;

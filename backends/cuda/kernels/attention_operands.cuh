@@ -1,7 +1,7 @@
-// One head's query, as the tensor cores take it.
+// One head's query and weights, as the tensor cores take them.
 
-#ifndef NYBBLE_BACKENDS_CUDA_KERNELS_HEAD_QUERY_CUH_
-#define NYBBLE_BACKENDS_CUDA_KERNELS_HEAD_QUERY_CUH_
+#ifndef NYBBLE_BACKENDS_CUDA_KERNELS_ATTENTION_OPERANDS_CUH_
+#define NYBBLE_BACKENDS_CUDA_KERNELS_ATTENTION_OPERANDS_CUH_
 
 #include <cstdint>
 #include <utility>
@@ -17,6 +17,10 @@ inline constexpr int kRunColumns = 32;
 NYBBLE_DEVICE int ColumnInRun(int run) {
   return run * kRunColumns + static_cast<int>(threadIdx.x % 4) * gpu::Octet::kSize;
 }
+
+// Weights become halves, so the largest is 2^14, which leaves the most room below it. The factor is
+// in their total too, and cancels.
+NYBBLE_DEVICE float WeightOf(float score, float largest) { return exp2f(score - largest + 14); }
 
 template <typename Math, int kRuns>
 struct HeadQuery {
@@ -56,4 +60,4 @@ struct HeadQuery {
 
 }  // namespace nybble::cuda
 
-#endif  // NYBBLE_BACKENDS_CUDA_KERNELS_HEAD_QUERY_CUH_
+#endif  // NYBBLE_BACKENDS_CUDA_KERNELS_ATTENTION_OPERANDS_CUH_
