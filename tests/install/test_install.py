@@ -180,4 +180,4 @@ def test_the_python_examples(tmp_path):
 def test_the_benchmark_for_torch_runs(tmp_path):
     script = ROOT / "tools" / "bench" / "torch_bench.py"
     lines = run([sys.executable, script, "--shrink=8", "--rows", "1", "3"], tmp_path).splitlines()
-    assert [line.split()[0] for line in lines] == ["rows", "1", "3", "An"]
+    assert [line.split()[0] for line in lines if line] == ["rows", "1", "3"] * 2

@@ -35,12 +35,17 @@ absl::StatusOr<Clique> MakeClique(const std::string& kind, const char* library_n
   return clique;
 }
 
+// HIP is also present when it is built for NVIDIA, where there is no RCCL.
+absl::StatusOr<Clique> MakeAnyClique() {
+  absl::StatusOr<Clique> hip = MakeClique("hip", "librccl.so.1");
+  if (hip.ok() || (CreateBackend("hip").ok() && !CreateBackend("cuda").ok())) return hip;
+  return MakeClique("cuda", "libnccl.so.2");
+}
+
 }  // namespace
 
 void OnEveryRank(const RankBody& body) {
-  static const auto* const clique =
-      new absl::StatusOr<Clique>(CreateBackend("hip").ok() ? MakeClique("hip", "librccl.so.1")
-                                                           : MakeClique("cuda", "libnccl.so.2"));
+  static const auto* const clique = new absl::StatusOr<Clique>(MakeAnyClique());
   const char* required = std::getenv("NYBBLE_REQUIRE");
   if (absl::IsUnavailable(clique->status()) &&
       (required == nullptr || !absl::StrContains(required, "cuda"))) {

@@ -120,7 +120,7 @@ def test_weights_and_scratch_come_from_torchs_allocator():
 
 
 def test_a_freed_layer_leaves_nothing_behind():
-    borrowed = nybble.torch._runtime._device_of(torch.empty(0))._borrowed
+    borrowed = nybble.torch._runtime._borrowed
     gc.collect()
     before = len(borrowed)
     layer = Linear(weights())

@@ -112,7 +112,8 @@ class BenchTest(unittest.TestCase):
     def test_starts_without_the_peer_and_says_why(self):
         with tempfile.TemporaryDirectory() as folder:
             command = shutil.copy(COMMAND, folder)
-            env = os.environ | {"LD_LIBRARY_PATH": str(COMMAND.parent.parent)}
+            folders = [str(COMMAND.parent.parent), os.environ.get("LD_LIBRARY_PATH")]
+            env = os.environ | {"LD_LIBRARY_PATH": ":".join(filter(None, folders))}
             report = self.report(*SMALL, command=command, env=env)
         self.assertIn("not in this build", report["ggml"])
         self.assertIsNone(report["results"][0]["ggml_us"])
