@@ -195,7 +195,6 @@ constexpr int RowThreads(std::int64_t columns, int octets_each) {
   const std::int64_t threads = RoundUp(CeilDiv(CeilDiv(columns, 8), octets_each), kLanes);
   return static_cast<int>(threads < kMaxRowThreads ? threads : kMaxRowThreads);
 }
-inline constexpr int kWholePairOctets = 2;  // For each thread.
 
 // The addresses of the kernels that every vendor compiles.
 struct FormatKernels {

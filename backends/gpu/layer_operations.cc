@@ -26,7 +26,7 @@ absl::Status RunPairs(Vendor& vendor, PairArguments pairs, void* stream) {
       !std::ranges::all_of(std::array{pairs.a, pairs.b, pairs.y}, IsWholeVectors)) {
     return LaunchOnOctets(vendor, kernels.merge, pairs.y, &pairs, stream);
   }
-  const std::int64_t blocks = CeilDiv(octets, kWholePairOctets * kBlockThreads);
+  const std::int64_t blocks = CeilDiv(octets, kBlockThreads);
   return LaunchWhole(vendor,
                      {.kernel = kernels.merge_whole, .blocks = blocks, .is_dependent = true},
                      &pairs, stream);

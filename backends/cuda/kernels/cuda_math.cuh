@@ -55,6 +55,15 @@ struct CudaMath : gpu::PortableMath<CudaMath> {
     return Word(__hfma2(Halves(a), Halves(b), Halves(c)));
   }
 
+  static NYBBLE_DEVICE float NormalExp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+  static NYBBLE_DEVICE float NormalReciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+
   // Left to itself, the compiler spends two instructions on two constants.
   static NYBBLE_DEVICE std::uint32_t MaskAndSet(std::uint32_t value, std::uint32_t mask,
                                                 std::uint32_t bits) {

@@ -149,7 +149,7 @@ class FewRowsSums {
     if (outputs_.has_bias) value += bias.Widen<CudaMath>(product_.bias.dtype);
     if (is_gated || outputs_.activation != Activation::kNone) {
       const float argument = is_gated ? Total(in_turn + 1, piece) * scale : value;
-      value = gpu::Activate(outputs_.activation, argument) * (is_gated ? value : 1);
+      value = gpu::Activate<CudaMath>(outputs_.activation, argument) * (is_gated ? value : 1);
     }
     if (outputs_.accumulate) value += addend_.Widen<CudaMath>(outputs_.dtype);
     if (output.address != nullptr) CudaMath::Store(output.address, outputs_.dtype, value);

@@ -188,7 +188,8 @@ class StripWriter {
       sums = Transpose(sums, lane_, lines_);
       gpu::ScaleEach(sums, slot.scale * weight_scale_);
       gpu::AddBias<CudaMath>(product_, batch_.expert, output_, sums);
-      if (pairing_.barrier == 0 || pairing_.is_gate) gpu::ActivateEach(product_.activation, sums);
+      if (pairing_.barrier == 0 || pairing_.is_gate)
+        gpu::ActivateEach<CudaMath>(product_.activation, sums);
       if (pairing_.barrier != 0) PassGate(sums);
       if (pairing_.is_gate || !slots.Has(i)) continue;
       is_all_valid &= slot.IsValid(product_);

@@ -87,11 +87,12 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2)
   });
 }
 
+template <typename Math>
 NYBBLE_DEVICE Octet Merge(const PairArguments& arguments, Octet a, const Octet& b) {
   if (arguments.adds) {
     AddEach(a, b);
   } else {
-    ActivateEach(arguments.activation, a);
+    ActivateEach<Math>(arguments.activation, a);
     MultiplyEach(a, b);
   }
   return a;
@@ -103,39 +104,27 @@ __global__ void __launch_bounds__(kBlockThreads, 4) MergePairs(const PairArgumen
   ForEachOctet(arguments.y, [&](std::int64_t row, std::int64_t column) {
     const OctetLoad<Math> a(arguments.a, row, column);
     const OctetLoad<Math> b(arguments.b, row, column);
-    StoreOctet<Math>(arguments.y, row, column, Merge(arguments, a.Get(), b.Get()));
+    StoreOctet<Math>(arguments.y, row, column, Merge<Math>(arguments, a.Get(), b.Get()));
   });
 }
 
 // The same for whole vectors, with a grid that covers them.
 template <typename Math>
-__global__ void __launch_bounds__(kBlockThreads, 4) MergeWholePairs(const PairArguments arguments) {
+__global__ void __launch_bounds__(kBlockThreads, 6) MergeWholePairs(const PairArguments arguments) {
   const TensorView& y = arguments.y;
   const auto octets = static_cast<unsigned>(y.columns) / Octet::kSize;
-  int rows[kWholePairOctets];
-  int columns[kWholePairOctets];
-  StoredOctet a[kWholePairOctets] = {};
-  StoredOctet b[kWholePairOctets] = {};
-  NYBBLE_UNROLL
-  for (int i = 0; i < kWholePairOctets; ++i) {
-    const unsigned index = (blockIdx.x * kWholePairOctets + i) * kBlockThreads + threadIdx.x;
-    rows[i] = static_cast<int>(index / octets);
-    columns[i] = static_cast<int>(index % octets * Octet::kSize);
-  }
+  const unsigned index = blockIdx.x * kBlockThreads + threadIdx.x;
+  const auto row = static_cast<int>(index / octets);
+  const auto column = static_cast<int>(index % octets * Octet::kSize);
   Math::FollowPrevious();
-  NYBBLE_UNROLL
-  for (int i = 0; i < kWholePairOctets; ++i) {
-    if (rows[i] >= static_cast<int>(y.rows)) continue;
-    a[i].Load(VectorAddress(arguments.a, rows[i], columns[i]), arguments.a.dtype);
-    b[i].Load(VectorAddress(arguments.b, rows[i], columns[i]), arguments.b.dtype);
-  }
-  NYBBLE_UNROLL
-  for (int i = 0; i < kWholePairOctets; ++i) {
-    if (rows[i] >= static_cast<int>(y.rows)) continue;
-    const Octet merged = Merge(arguments, Widen<Math>(a[i], arguments.a.dtype),
-                               Widen<Math>(b[i], arguments.b.dtype));
-    StoreVectors<Math>(VectorAddress(y, rows[i], columns[i]), y.dtype, merged);
-  }
+  if (row >= static_cast<int>(y.rows)) return;
+  StoredOctet a = {};
+  StoredOctet b = {};
+  a.Load(VectorAddress(arguments.a, row, column), arguments.a.dtype);
+  b.Load(VectorAddress(arguments.b, row, column), arguments.b.dtype);
+  StoreVectors<Math>(
+      VectorAddress(y, row, column), y.dtype,
+      Merge<Math>(arguments, Widen<Math>(a, arguments.a.dtype), Widen<Math>(b, arguments.b.dtype)));
 }
 
 template <typename Math>
@@ -184,7 +173,7 @@ __global__ void __launch_bounds__(kBlockThreads, 3) GateSums(const GateArguments
         static_cast<int>(job % runs * kGateOutputs + threadIdx.x % kLanes * Octet::kSize);
     const OctetLoad<Math> up(arguments.up_sums, batch.first_slot + index, output);
     Octet values = LoadOctet<Math>(arguments.gate_sums, batch.first_slot + index, output);
-    ActivateEach(product.activation, values);
+    ActivateEach<Math>(product.activation, values);
     MultiplyEach(values, up.Get());
     StoreOutputs<Math>(product, row, output, values);
   }

@@ -12,6 +12,7 @@
 #define NYBBLE_BACKENDS_GPU_KERNELS_PORTABLE_MATH_CUH_
 
 #include <bit>
+#include <cmath>
 #include <cstdint>
 
 #include "backends/gpu/device_code.h"
@@ -40,6 +41,10 @@ struct PortableMath {
           dtype == DType::kF16 ? Math::RoundToHalves(value, 0) : Math::RoundToBF16s(value, 0);
     }
   }
+
+  // These may take a subnormal argument or result for zero.
+  static NYBBLE_DEVICE float NormalExp2(float x) { return std::exp2(x); }
+  static NYBBLE_DEVICE float NormalReciprocal(float x) { return 1 / x; }
 
   static NYBBLE_DEVICE std::uint32_t MaskAndSet(std::uint32_t value, std::uint32_t mask,
                                                 std::uint32_t bits) {

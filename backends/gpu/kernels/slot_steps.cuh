@@ -44,7 +44,7 @@ NYBBLE_DEVICE void FinishOutputs(const Product& product, const Batch& batch, int
   if (row == kNoRow) return;
   ScaleEach(sums, norm_scale);
   AddBias<Math>(product, batch.expert, output, sums);
-  ActivateEach(product.activation, sums);
+  ActivateEach<Math>(product.activation, sums);
   StoreOutputs<Math>(product, row, output, sums);
 }
 

@@ -214,7 +214,8 @@ class VectorBlock {
     argument *= scale;
     if (product_.bias.data != nullptr)
       argument += LoadElement<Math>(product_.bias, batch_.expert, output);
-    value = Activate(product_.activation, argument) * (product_.IsGated() ? value * scale : 1);
+    value =
+        Activate<Math>(product_.activation, argument) * (product_.IsGated() ? value * scale : 1);
     if (product_.accumulate) value += LoadElement<Math>(product_.y, row, output);
     Math::Store(product_.y.Address(row, output), product_.y.dtype, value);
   }

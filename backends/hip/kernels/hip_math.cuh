@@ -29,6 +29,8 @@ struct HipMath : gpu::PortableMath<HipMath> {
   static NYBBLE_DEVICE std::uint32_t SubtractHalves(std::uint32_t a, std::uint32_t b) {
     return Word(__hsub2(Halves(a), Halves(b)));
   }
+  static NYBBLE_DEVICE float NormalExp2(float x) { return exp2f(x); }
+  static NYBBLE_DEVICE float NormalReciprocal(float x) { return __fdividef(1, x); }
 
 #ifdef __HIP_PLATFORM_NVIDIA__
   static NYBBLE_DEVICE int WaveLane() { return static_cast<int>(threadIdx.x % gpu::kLanes); }
