@@ -58,20 +58,24 @@ class ManyRowsWarp {
       for (int part = 0; part < kTileStages; ++part) {
         WaitForCopies<kInputStages - 2>();
         __syncthreads();
-        CopyWeights(tile * kTileStages + part + kInputStages - 1);
-        CopyInputs(tile * kTileStages + part + kInputStages - 1);
         NYBBLE_UNROLL
         for (int strip = 0; strip < kStrips && part == 0; ++strip) {
           decoders[strip] = Decoder(product_.weights, TileIn(tile, strip), lane_, range);
         }
         NYBBLE_UNROLL
         for (int slice = 0; slice < kStageSlices; ++slice) {
-          MultiplySlice(decoders, part * kStageSlices + slice, SliceIn(stage, slice));
+          MultiplySlice(decoders, part * kStageSlices + slice, SliceIn(stage, slice), [&] {
+            // The tensor cores now have work to do while the copies are started.
+            if (slice > 0) return;
+            CopyWeights(tile * kTileStages + part + kInputStages - 1);
+            CopyInputs(tile * kTileStages + part + kInputStages - 1);
+          });
         }
         stage = stage + 1 == kInputStages ? 0 : stage + 1;
       }
     }
     CudaMath::ReleaseDependents();
+    WaitForCopies<0>();
     __syncthreads();
     Finish(gpu::RangeScale::InverseOf(range));
   }
@@ -104,35 +108,34 @@ class ManyRowsWarp {
     }
   }
 
-  // Also ends the group of copies.
+  // Also ends the group of copies. Past the last step it writes zeros, since a branch would keep
+  // its instructions from mixing with the products.
   NYBBLE_DEVICE void CopyInputs(unsigned step) const {
-    if (tiles_.begin + static_cast<int>(step / kTileStages) < tiles_.end) {
-      constexpr int kSlotsAtOnce = kWarps * gpu::kLanes / 8;
-      const int first_slot = static_cast<int>(threadIdx.x / 8);
+    constexpr int kSlotsAtOnce = kWarps * gpu::kLanes / 8;
+    const int first_slot = static_cast<int>(threadIdx.x / 8);
 
+    NYBBLE_UNROLL
+    for (int slice = 0; slice < kStageSlices; ++slice) {
+      const int column = tiles_.begin * Tiles::kDepth +
+                         (step * kStageSlices + slice) * gpu::kSliceDepth + lane_ % 8 * 8;
+      const int slots = column < end_column_ ? batch_.count - first_slot : 0;
+      const auto pitch = static_cast<unsigned>(product_.x.row_stride) * 2;
+      const auto* from =
+          static_cast<const std::uint8_t*>(product_.x.data) +
+          std::uint64_t{pitch} * static_cast<unsigned>(batch_.first_slot + first_slot) +
+          2U * column;
+      const std::uint32_t to = SliceIn(step % kInputStages, slice) + PieceAt(first_slot, lane_ % 8);
       NYBBLE_UNROLL
-      for (int slice = 0; slice < kStageSlices; ++slice) {
-        const int column = tiles_.begin * Tiles::kDepth +
-                           (step * kStageSlices + slice) * gpu::kSliceDepth + lane_ % 8 * 8;
-        const int slots =
-            column < static_cast<int>(product_.x.columns) ? batch_.count - first_slot : 0;
-        const auto pitch = static_cast<unsigned>(product_.x.row_stride) * 2;
-        const auto* from =
-            static_cast<const std::uint8_t*>(product_.x.data) +
-            std::uint64_t{pitch} * static_cast<unsigned>(batch_.first_slot + first_slot) +
-            2U * column;
-        const std::uint32_t to =
-            SliceIn(step % kInputStages, slice) + PieceAt(first_slot, lane_ % 8);
-        NYBBLE_UNROLL
-        for (int slot = 0; slot < kSlots; slot += kSlotsAtOnce) {
-          CopyAsyncOrZero(to + slot * 128, from + std::uint64_t{pitch} * slot, slot < slots);
-        }
+      for (int slot = 0; slot < kSlots; slot += kSlotsAtOnce) {
+        CopyAsyncOrZero(to + slot * 128, from + std::uint64_t{pitch} * slot, slot < slots);
       }
     }
     CommitCopies();
   }
 
-  NYBBLE_DEVICE void MultiplySlice(const Decoder* decoders, int slice, std::uint32_t inputs) {
+  template <typename Work>
+  NYBBLE_DEVICE void MultiplySlice(const Decoder* decoders, int slice, std::uint32_t inputs,
+                                   const Work& after_first_step) {
     typename Decoder::Slice fetched[kStrips];
     NYBBLE_UNROLL
     for (int strip = 0; strip < kStrips; ++strip) fetched[strip] = decoders[strip].Fetch(slice);
@@ -158,6 +161,7 @@ class ManyRowsWarp {
                              b.words + 2);
         }
       }
+      if (step == 0) after_first_step();
     }
   }
 
@@ -189,6 +193,7 @@ class ManyRowsWarp {
   const int first_strip_;
   const int split_;
   const TileRange tiles_ = TileRange::OfSplit(product_.weights, split_, arguments_.splits);
+  const int end_column_ = min(tiles_.end * Tiles::kDepth, static_cast<int>(product_.x.columns));
   float sums_[kStrips * kSlots / 2] = {};
 };
 
