@@ -58,6 +58,7 @@ inline constexpr auto kTiles = std::to_array<Tile>({
     {"hopper/32x128", Family::kHopper, 32, 8, 8, 2},
     {"hopper/48x128", Family::kHopper, 48, 8, 8, 2},
     {"hopper/64x128", Family::kHopper, 64, 8, 8, 2},
+    {"hopper/96x128", Family::kHopper, 96, 8, 8, 1},
     {"hopper/128x128", Family::kHopper, 128, 8, 8, 1},
     {"hopper/128x192", Family::kHopper, 128, 12, 12, 1},
     {"hopper/160x128", Family::kHopper, 160, 8, 8, 1},

@@ -76,6 +76,13 @@ TEST(PlannerTest, PairsBlocksOnlyWhereEachTakesSeveralJobs) {
   EXPECT_EQ(ChoosePlan(Request(Format::kQ4_K, 4096, 4096, 512), kH100)->partners, 1);
 }
 
+// These were the fastest when every tile and split was timed; the plans avoided took a quarter
+// longer.
+TEST(PlannerTest, AvoidsStarvedRingsAndSeveralWavesOfSplits) {
+  EXPECT_EQ(Chosen(Request(Format::kQ4_K, 4096, 14336, 128), kH100).name, "hopper/128x128");
+  EXPECT_EQ(ChoosePlan(Request(Format::kQ4_K, 6144, 4096, 513), kH100)->splits, 1);
+}
+
 TEST(PlannerTest, ALayersSmallProductLeavesNoRoomForASecondOfItsBlocks) {
   gpu::ProductRequest request = Request(Format::kQ4_K, 4096, 4096, 1);
   EXPECT_LE(ChoosePlan(request, kH100)->shared_bytes, kH100.SharedBudget(2));
