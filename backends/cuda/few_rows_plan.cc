@@ -61,7 +61,7 @@ Shape DenseShape(const gpu::Product& product, const Chip& chip, const Plan& plan
   }
   // Each block reads all of x, so a short matrix gets only one for each multiprocessor. Shallow
   // tiles also need the many warps that one block can have.
-  const bool converts = !plan.prepares && !product.IsPlain();
+  const bool converts = !plan.prepares && !FewRowsCopiesInputs(product);
   if (!is_small &&
       weights.strips * parts > (weights.tile_depth < 256 ? 8 : 3) * chip.multiprocessors)
     return {waves(2, converts ? 8 : 4), 8, 3};
@@ -81,6 +81,8 @@ std::optional<Plan> PlanFewRows(const gpu::Product& product, const Chip& chip, P
   plan.batch_blocks = shape.blocks;
   plan.blocks = std::int64_t{shape.blocks} * (product.IsGrouped() ? product.routing.slots : 1);
   if (plan.blocks > kMaxBlocks) return std::nullopt;
+  const bool reorders = product.input_order != nullptr && !plan.prepares;
+  const int row_bytes = reorders ? static_cast<int>(product.x.columns) * 2 : 0;
   // Wide tiles, or a small chip, get shallower rings and then fewer warps.
   for (int warps = shape.warps; warps > 0; warps -= warps > 8 ? 4 : 2) {
     plan.splits = std::min(warps, weights.tiles_per_strip);
@@ -90,7 +92,7 @@ std::optional<Plan> PlanFewRows(const gpu::Product& product, const Chip& chip, P
       const std::int64_t own_tiles = std::int64_t{turns} * strips * (product.IsGated() ? 2 : 1);
       plan.few_rows = FewRowsMemory::For(
           tile, product, strips, static_cast<int>(std::min<std::int64_t>(stages, own_tiles)));
-      plan.shared_bytes = plan.splits * plan.few_rows.warp_bytes;
+      plan.shared_bytes = plan.splits * plan.few_rows.warp_bytes + row_bytes;
       if (shape.takes_over_half)
         plan.shared_bytes = std::max(plan.shared_bytes, chip.SharedBudget(2) + 1);
       if (plan.shared_bytes <= chip.SharedBudget(warps > 4 ? shape.residents : 1)) return plan;

@@ -58,6 +58,11 @@ bool IsSimple(const gpu::Product& product) {
          gpu::IsWholeVectors(product.y);
 }
 
+Staging StagingOf(const gpu::Product& product) {
+  if (product.input_order != nullptr) return Staging::kGather;
+  return FewRowsCopiesInputs(product) ? Staging::kCopy : Staging::kConvert;
+}
+
 PrepareArguments PrepareArgumentsOf(const Plan& plan, const gpu::Product& product,
                                     std::span<std::byte> scratch) {
   const Tile& tile = kTiles[plan.tile];
@@ -226,9 +231,9 @@ absl::Status Launcher::Run(const Plan& plan, const gpu::ProductRequest& request,
         .outputs = FewRowsOutputs::Of(product),
         .warps = plan.splits,
         .gates = product.IsGated() ? 1 : 0,
-        .is_plain = product.IsPlain(),
+        .staging = StagingOf(product),
+        .stages_bf16 = FewRowsCopiesInputs(product) && product.x.dtype == DType::kBF16,
         .is_grouped = product.IsGrouped(),
-
         .memory = plan.few_rows,
         .blocks = plan.batch_blocks,
         .block_strips = product.weights.strips / plan.batch_blocks,

@@ -63,6 +63,11 @@ constexpr std::int64_t BytesToRead(const gpu::Product& product) {
          (product.IsGated() ? 2 : 1);
 }
 
+// Whether the few-rows kernel can copy x as it lies, and so ahead of its use.
+constexpr bool FewRowsCopiesInputs(const gpu::Product& product) {
+  return SizeOf(product.x.dtype) == 2 && !product.ScalesInputs();
+}
+
 // Whether it is probably a step of a decoder's layer, and so follows a kernel of another shape.
 constexpr bool IsInLayer(const gpu::Product& product) {
   return product.IsNormalized() || product.accumulate;

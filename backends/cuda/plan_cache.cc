@@ -17,8 +17,9 @@ PlanCache::Key PlanCache::KeyOf(const gpu::ProductRequest& request) {
   const gpu::PackedMatrix& weights = product.weights;
   std::int64_t kind = static_cast<std::int64_t>(weights.info.format) * 64 + weights.span_shift;
   for (const bool flag :
-       {product.IsGrouped(), product.IsGated(), product.IsPlain(), IsInLayer(product),
-        weights.info.experts > 1, request.batch_invariant, AlwaysPrepares(request)}) {
+       {product.IsGrouped(), product.IsGated(), product.IsPlain(), FewRowsCopiesInputs(product),
+        IsInLayer(product), weights.info.experts > 1, request.batch_invariant,
+        AlwaysPrepares(request), product.input_order != nullptr}) {
     kind = 2 * kind + (flag ? 1 : 0);
   }
   return {kind,

@@ -18,6 +18,7 @@ using gpu::ProductRequest;
 constexpr int kMaxTilesPerStrip = 1 << 20;
 // Every few-rows warp reads all the offsets.
 constexpr int kMaxFewRowsExperts = 1024;
+constexpr int kMaxReorderedInputs = 16384;
 // Past this, partial sums cost more than a split gains.
 constexpr std::int64_t kMaxParcelsBytes = std::int64_t{64} << 20;
 
@@ -27,14 +28,21 @@ bool HasDecoder(const PackedMatrix& weights) {
           weights.span_shift >= gpu::GroupedTiles<4>::kMinFastSpanShift);
 }
 
+// Each block would hold the whole row in shared memory.
+bool FewRowsCanReorder(const Product& product) {
+  return !product.IsGrouped() && FewRowsCopiesInputs(product) &&
+         product.x.columns <= kMaxReorderedInputs;
+}
+
 // Whether x goes through a pass of its own.
 bool Prepares(const ProductRequest& request, const Tile& tile) {
   const Product& product = request.product;
   if (AlwaysPrepares(request)) return true;
+  if (product.input_order != nullptr) return tile.slots > 1;
   if (tile.family != Family::kFewRows) return !product.IsPlain() || product.IsGrouped();
   // Every few-rows block would convert all of x for itself.
   const std::int64_t rows = CeilDiv(product.routing.slots, product.routing.experts);
-  return !product.IsPlain() && rows > (product.x.columns > 8192 ? 2 : 4);
+  return !FewRowsCopiesInputs(product) && rows > (product.x.columns > 8192 ? 2 : 4);
 }
 
 void SizeScratch(const Product& product, Plan& plan) {
@@ -205,7 +213,7 @@ bool AlwaysPrepares(const ProductRequest& request) {
   // The copy engine takes no other strides.
   const bool rows_ascend = x.rows == 1 || x.row_stride >= x.columns;
   return request.is_prepared || !rows_ascend || !product.HasWholeInputs() ||
-         product.input_order != nullptr;
+         (product.input_order != nullptr && !FewRowsCanReorder(product));
 }
 
 std::optional<Plan> ChoosePlan(const ProductRequest& request, const Chip& chip) {

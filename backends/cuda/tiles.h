@@ -125,11 +125,19 @@ struct FewRowsOutputs {
   bool accumulate;
 };
 
+// How x reaches a few-rows warp's shared memory.
+enum class Staging : std::uint8_t {
+  kCopy,
+  kConvert,
+  kGather,  // From a copy of its only row, which follows the warps' memory.
+};
+
 struct FewRowsArguments {
   FewRowsOutputs outputs;
   int warps;
   int gates;  // One or none.
-  bool is_plain;
+  Staging staging;
+  bool stages_bf16;
   bool is_grouped;
 
   FewRowsMemory memory;

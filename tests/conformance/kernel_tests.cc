@@ -101,6 +101,23 @@ CONFORMANCE_TEST(Kernels, EveryGrouping) {
   }
 }
 
+// One row may be gathered inside the product, from as much of x as shared memory holds.
+CONFORMANCE_TEST(Kernels, OneRowInAnotherOrder) {
+  TestFormat eight_bits = kActOrderGptq;
+  eight_bits.format = Format::kInt8;
+  for (const TestFormat& format : {kActOrderGptq, eight_bits}) {
+    for (const std::int64_t inputs : {8, 328, 4360, 16384, 16392}) {
+      const TestWeights weights = MakeWeights(harness, format.Shape(32, inputs));
+      for (const DType type : {DType::kF16, DType::kBF16}) {
+        Product(harness, weights, {.x_type = type}).Check();
+        Product(harness, weights,
+                {.x_type = type, .gating = Gating::kHalves, .activation = Activation::kSilu})
+            .Check();
+      }
+    }
+  }
+}
+
 CONFORMANCE_TEST(Kernels, ExpertsAtTileEdges) {
   const std::vector<std::int32_t> counts = {7,  8,  9,  0,   15,  16,  17,  31,  32,  33,
                                             63, 64, 65, 127, 128, 129, 255, 256, 257, 1};

@@ -42,6 +42,17 @@ CONFORMANCE_TEST(Numerics, OneHugeActivation) {
   }
 }
 
+// A search for the largest magnitude must not miss a sign or a place.
+CONFORMANCE_FORMAT_TEST(Numerics, OneHugeBF16OfEitherSign) {
+  const TestWeights weights = MakeWeights(harness, format.Shape(16, 512));
+  for (const auto& [rows, first] : {std::pair(1, 0), {1, 511}, {8, 130}}) {
+    const auto edit_row = [&, first = first](std::int64_t row, std::span<float> x) {
+      x[(first + row * 67) % x.size()] = (first + row) % 3 == 0 ? -1e9F : 1e9F;
+    };
+    Product(harness, weights, {.rows = rows, .x_type = DType::kBF16, .edit_row = edit_row}).Check();
+  }
+}
+
 // Each row has a magnitude of its own, so a scale shared between rows fails.
 CONFORMANCE_TEST(Numerics, ActivationsBeyondF16) {
   constexpr std::array kMagnitudes = {1e30F, 1e-30F, 1.0F, 7e4F, 3e-8F, 1e12F, 1e-15F};
@@ -60,7 +71,6 @@ CONFORMANCE_TEST(Numerics, ActivationsBeyondF16) {
   }
 }
 
-// Neither the product with input_scale nor the sums fit in f16.
 // A kernel that scales sums, and not weights, must not overflow on the way.
 CONFORMANCE_TEST(Numerics, OperandsAtTheEndOfF32) {
   const auto check = [&](const TestFormat& format, float gain, float magnitude) {
@@ -76,6 +86,7 @@ CONFORMANCE_TEST(Numerics, OperandsAtTheEndOfF32) {
   check({Format::kMXFP4}, 2e38F, 1e-10F);
 }
 
+// Neither the product with input_scale nor the sums fit in f16.
 CONFORMANCE_TEST(Numerics, ActivationsAtTheEndsOfF16) {
   const TestWeights weights = MakeWeights(harness, kQ4K.Shape(40, 512));
   ProductOptions options = {.edit_row = [](std::int64_t row, std::span<float> x) {
@@ -127,7 +138,7 @@ CONFORMANCE_FORMAT_TEST(Numerics, MeansZerosAndNan) {
     if (row % 5 == 2) std::ranges::fill(x.first(256), 0);
     if (row % 5 == 3) x[row * 37 % x.size()] = NAN;
   };
-  for (const DType type : {DType::kF16, DType::kF32}) {
+  for (const DType type : kFloatTypes) {
     for (const std::int64_t rows : {5, 20}) {
       Product(harness, weights, {.rows = rows, .x_type = type, .edit_row = edit_row})
           .CheckEveryKernel();

@@ -117,6 +117,21 @@ NYBBLE_DEVICE float Tf32Part(float value) {
   return __uint_as_float(__float_as_uint(value) & 0xFFFFE000);
 }
 
+// These take pairs of bf16. The first two pass over a NaN.
+NYBBLE_DEVICE std::uint32_t HigherBF16s(std::uint32_t a, std::uint32_t b) {
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+NYBBLE_DEVICE std::uint32_t LowerBF16s(std::uint32_t a, std::uint32_t b) {
+  asm("min.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+NYBBLE_DEVICE std::uint32_t MultiplyBF16s(std::uint32_t a, std::uint32_t b) {
+  constexpr std::uint32_t kMinusZeros = 0x80008000;
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(kMinusZeros));
+  return a;
+}
+
 // a * b + c, or else c. Left to itself, the compiler branches.
 NYBBLE_DEVICE float MultiplyAddIf(bool condition, float a, float b, float c) {
   asm("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p fma.rn.f32 %0, %1, %2, %0; }"

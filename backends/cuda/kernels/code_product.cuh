@@ -41,8 +41,11 @@ class CodeProduct {
     float values[kCount];  // By row, then slot.
   };
 
-  // Takes a tile's depth of x from shared memory. Slots past the last repeat it.
-  NYBBLE_DEVICE CodeProduct(std::uint32_t rows, int row_bytes, int slots, int lane) : lane_(lane) {
+  // Takes a tile's depth of x, as f16 or bf16, from shared memory. Slots past the last repeat it.
+  // `scales` are what this lane's slots' sums must be multiplied by, and bf16 sets them.
+  NYBBLE_DEVICE CodeProduct(std::uint32_t rows, int row_bytes, int slots, bool is_bf16, int lane,
+                            float* scales)
+      : lane_(lane) {
     const std::uint32_t row = rows + (kIsSingle ? 0 : min(lane & 7, slots - 1) * row_bytes);
     NYBBLE_UNROLL
     for (int first = 0; first < kRegisters; first += 4) {
@@ -56,6 +59,7 @@ class CodeProduct {
       NYBBLE_UNROLL
       for (int i = 0; i < 4; ++i) inputs_[first + i] = loaded.words[i];
     }
+    if (is_bf16) ConvertInputs(scales);
     if constexpr (!Codes::kIsDense) SumInputs();
   }
 
@@ -99,6 +103,33 @@ class CodeProduct {
  private:
   static NYBBLE_DEVICE float PowerOfTwo(int exponent) {
     return __int_as_float((127 + exponent) << 23);
+  }
+
+  // Lanes 4s to 4s + 3 hold slot s, unless all hold the only one.
+  NYBBLE_DEVICE void ConvertInputs(float* scales) {
+    constexpr std::uint32_t kNoSigns = gpu::Twice(0x7FFF);
+    std::uint32_t highest = 0;
+    std::uint32_t lowest = 0;
+    NYBBLE_UNROLL
+    for (const std::uint32_t pair : inputs_) {
+      highest = HigherBF16s(highest, pair);
+      lowest = LowerBF16s(lowest, pair);
+    }
+    const std::uint32_t both = HigherBF16s(highest, lowest & kNoSigns);
+    const auto range = gpu::RangeScale::For(CudaMath::LargestAmongLanes(
+        max(both << 16, both & 0xFFFF0000), kIsSingle ? gpu::kLanes : 4));
+    const std::uint32_t factors = gpu::Twice(__float_as_uint(range.forward) >> 16);
+    NYBBLE_UNROLL
+    for (std::uint32_t& pair : inputs_) {
+      pair = MultiplyBF16s(pair, factors);
+      pair =
+          CudaMath::RoundToHalves(__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000));
+    }
+    NYBBLE_UNROLL
+    for (int i = 0; i < kOwnSlots; ++i) {
+      scales[i] = kIsSingle ? range.inverse
+                            : __shfl_sync(kAllLanes, range.inverse, 4 * (2 * (lane_ & 3) + i));
+    }
   }
 
   static NYBBLE_DEVICE std::uint32_t PairOf(const Codes& codes, int pair, float range) {

@@ -88,15 +88,8 @@ NYBBLE_DEVICE void StoreReordered(const PrepareArguments& arguments, int slot,
   });
   __syncthreads();
   gpu::ForEachHeld<kOctets>(columns, [&](int i, int column) {
-    gpu::Vector halves = {};
-    NYBBLE_UNROLL
-    for (int j = 0; j < gpu::Octet::kSize; ++j) {
-      const int input = inputs[i][j];
-      const std::uint32_t half =
-          input >= 0 ? reinterpret_cast<const std::uint16_t*>(shared)[input] : 0;
-      halves.words[j / 2] |= half << (j % 2 * 16);
-    }
-    *static_cast<gpu::Vector*>(gpu::VectorAddress(arguments.rows, slot, column)) = halves;
+    *static_cast<gpu::Vector*>(gpu::VectorAddress(arguments.rows, slot, column)) =
+        inputs[i].Gather(reinterpret_cast<const std::uint16_t*>(shared));
   });
 }
 

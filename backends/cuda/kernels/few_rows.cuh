@@ -3,7 +3,7 @@
 // A block owns a batch and a run of strips, and its warps take turns along K, a tile's depth at a
 // time. A warp works alone: it takes its stretch of x into registers, multiplies it by a tile of
 // each strip, and keeps a ring of tiles on their way to shared memory. The warps meet once, to add
-// up their sums.
+// up their sums. With act-order they also meet at the start, to share a copy of x.
 //
 // A dense product fills its rings while the previous kernel is ending, which keeps memory busy from
 // one product to the next. That kernel's last loads and stores would queue behind a flood of
@@ -31,6 +31,8 @@ class FewRowsWarp {
   using Sums = typename Multiplier::Sums;
   static constexpr int kOwnSlots = Multiplier::kOwnSlots;
   using Inputs = StagedInputs<Tiles::kDepth, kSlots>;
+  // Only the grouped formats have an order of their own.
+  static constexpr bool kCanGather = kSlots == 1 && requires { Tiles::kMinFastSpanShift; };
 
  public:
   NYBBLE_DEVICE FewRowsWarp(const FewRowsArguments& arguments, std::uint8_t* shared,
@@ -38,11 +40,13 @@ class FewRowsWarp {
       : arguments_(arguments), shared_(shared), batch_(batch), block_(block) {}
 
   NYBBLE_DEVICE void Run() {
+    gpu::ColumnInputs order = OrderOf(warp_);
     NYBBLE_ROLLED
     for (int stage = 0; stage < memory_.stages; ++stage) {
       if (!arguments_.is_grouped && stage > 0 && requests_left_ > 0)
         ring_.WaitForFirstTile(stage - 1);
       RequestNextTile(stage);
+      if (stage == 0) sums_.Clear(tiles_per_turn_);
     }
     // Odd lanes have the gate's.
     std::uint32_t magnitude = 0;
@@ -52,34 +56,56 @@ class FewRowsWarp {
     }
     inputs_.PrefetchNormWeight(warp_);
     CudaMath::WaitForPrerequisites();
-    if (arguments_.is_plain) inputs_.Request(warp_, arguments_.is_grouped);
+    if (copies_) inputs_.Request(warp_, arguments_.is_grouped);
+    if (gathers_) inputs_.RequestWholeRow(whole_row());
+    LoadSlotScales();
     sums_.LoadFirstAddend();
+    if (gathers_) {
+      ring_.WaitForOtherCopies(0);
+      __syncthreads();
+    }
     NYBBLE_ROLLED
     for (int tile = warp_; tile < product_.weights.tiles_per_strip; tile += warps_) {
-      if (arguments_.is_plain) {
+      if (copies_) {
         ring_.WaitForOtherCopies(tile == warp_ ? 0 : tiles_per_turn_);
+      } else if (gathers_) {
+        inputs_.Gather(whole_row(), order);
       } else {
         inputs_.Convert(tile, tile == warp_);
       }
       __syncwarp();
+      if (gathers_) inputs_.PrefetchOrder(tile + warps_);
       TakeTurn(tile, magnitude);
+      order = OrderOf(tile + warps_);
     }
     sums_.Finish();
   }
 
  private:
-  NYBBLE_DEVICE void TakeTurn(int tile, std::uint32_t magnitude) {
-    const Multiplier multiplier(inputs_.address(), Inputs::kRowBytes, inputs_.count(), lane_);
-    float scales[kOwnSlots];
+  NYBBLE_DEVICE std::uint8_t* whole_row() const { return shared_ + warps_ * memory_.warp_bytes; }
+  NYBBLE_DEVICE gpu::ColumnInputs OrderOf(int tile) const {
+    return gathers_ ? inputs_.OrderOf(tile) : gpu::ColumnInputs();
+  }
+
+  NYBBLE_DEVICE void LoadSlotScales() {
     NYBBLE_UNROLL
     for (int i = 0; i < kOwnSlots; ++i) {
-      scales[i] = arguments_.is_plain ? 1 : inputs_.NotesOf(SlotOf(i)).scale;
+      scales_[i] = 1;
       if (product_.slot_scales != nullptr && (kSlots == 1 || SlotOf(i) < batch_.count)) {
-        scales[i] = product_.slot_scales[batch_.first_slot + (kSlots == 1 ? 0 : SlotOf(i))];
+        scales_[i] = product_.slot_scales[batch_.first_slot + (kSlots == 1 ? 0 : SlotOf(i))];
       }
     }
+  }
+
+  NYBBLE_DEVICE void TakeTurn(int tile, std::uint32_t magnitude) {
+    const Multiplier multiplier(inputs_.address(), Inputs::kRowBytes, inputs_.count(),
+                                arguments_.stages_bf16, lane_, scales_);
+    if (arguments_.staging == Staging::kConvert) {
+      NYBBLE_UNROLL
+      for (int i = 0; i < kOwnSlots; ++i) scales_[i] = inputs_.NotesOf(SlotOf(i)).scale;
+    }
     __syncwarp();
-    if (arguments_.is_plain && tile + warps_ < product_.weights.tiles_per_strip)
+    if (copies_ && tile + warps_ < product_.weights.tiles_per_strip)
       inputs_.Request(tile + warps_, arguments_.is_grouped);
     NYBBLE_ROLLED
     for (int i = 0; i < tiles_per_turn_; ++i) {
@@ -91,12 +117,11 @@ class FewRowsWarp {
       const int stage = ring_.Take();
       const Sums parts =
           multiplier.Multiply(product_.weights, own_ + stage * tile_bytes_, range.forward);
-      Sums sums = {};
-      if (tile != warp_) sums = sums_.OwnOf(i);
+      Sums sums = sums_.OwnOf(i);
       NYBBLE_UNROLL
       for (int j = 0; j < Sums::kCount; ++j) {
         sums.values[j] =
-            fmaf(parts.values[j], scales[j % kOwnSlots] * range.inverse, sums.values[j]);
+            fmaf(parts.values[j], scales_[j % kOwnSlots] * range.inverse, sums.values[j]);
       }
       sums_.OwnOf(i) = sums;
       __syncwarp();
@@ -136,12 +161,15 @@ class FewRowsWarp {
 
   const int first_strip_ = block_ * arguments_.block_strips + min(block_, arguments_.longer_blocks);
   const int strips_ = arguments_.block_strips + (block_ < arguments_.longer_blocks ? 1 : 0);
+  const bool copies_ = arguments_.staging == Staging::kCopy;
+  const bool gathers_ = kCanGather && arguments_.staging == Staging::kGather;
   const int gates_ = arguments_.gates;
   const int tiles_per_turn_ = strips_ << gates_;
   const std::uint8_t* const first_tile_ = product_.weights.Tile(batch_.place, first_strip_, 0);
   const std::uint8_t* const first_gate_tile_ = product_.gate.Tile(batch_.place, first_strip_, 0);
   FewRowsSums<Multiplier, Inputs> sums_{arguments_, batch_,       inputs_, shared_,
                                         warp_,      first_strip_, strips_};
+  float scales_[kOwnSlots] = {};  // What the staged inputs must be multiplied by.
   int next_tile_ = warp_;
   int next_in_turn_ = 0;
   int requests_left_ =

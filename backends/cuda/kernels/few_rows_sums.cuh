@@ -35,12 +35,14 @@ class FewRowsSums {
         first_strip_(first_strip),
         strips_(strips) {}
 
-  // This lane's, for one of a turn's tiles. Those of two slots lie together, shuffled so that
-  // neither writers nor readers share a bank.
+  // This lane's, for one of a turn's tiles.
   NYBBLE_DEVICE Sums& OwnOf(int in_turn) const {
-    const int place = kIsSingle ? lane_ : (lane_ & 3) * 8 + ((lane_ >> 2) ^ (lane_ & 3) * 2);
-    auto* own = reinterpret_cast<Sums*>(shared_ + warp_ * memory_.warp_bytes + memory_.sums_at);
-    return own[in_turn * gpu::kLanes + place];
+    return *reinterpret_cast<Sums*>(shared_ + own_at_ + in_turn * kTileBytes);
+  }
+
+  NYBBLE_DEVICE void Clear(int tiles_per_turn) const {
+    NYBBLE_ROLLED
+    for (int i = 0; i < tiles_per_turn; ++i) OwnOf(i) = {};
   }
 
   // Left to the end, this load would queue behind the next kernel's weights.
@@ -70,6 +72,13 @@ class FewRowsSums {
     int column;
     std::uint8_t* address;  // Null if there is nothing to write.
   };
+
+  // Those of two slots lie together, shuffled so that neither writers nor readers share a bank.
+  NYBBLE_DEVICE int FindOwn() const {
+    const int place = kIsSingle ? lane_ : (lane_ & 3) * 8 + ((lane_ >> 2) ^ (lane_ & 3) * 2);
+    const int offset = warp_ * memory_.warp_bytes + memory_.sums_at + place * int{sizeof(Sums)};
+    return __shfl_sync(kAllLanes, offset, lane_);  // Or ptxas works it out again for every tile.
+  }
 
   // A strip has a power of two of pieces.
   NYBBLE_DEVICE int PieceShift() const {
@@ -166,6 +175,7 @@ class FewRowsSums {
   const FewRowsMemory& memory_ = arguments_.memory;
   const FewRowsOutputs& outputs_ = arguments_.outputs;
   const int lane_ = LaneIndex();
+  const int own_at_ = FindOwn();
   gpu::StoredValue addend_;  // What y holds, if the product is added to it.
 };
 

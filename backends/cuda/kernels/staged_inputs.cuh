@@ -1,7 +1,8 @@
-// One warp's stretch of a batch's rows of x, a tile deep, as f16 in shared memory.
+// One warp's stretch of a batch's rows of x, a tile deep, in shared memory.
 //
-// x and what multiplies it are whole vectors. Unless x is plain f16, each stretch of each row gets
-// its own power of two, and the norm is left for the sums, so nothing needs the whole row first.
+// x and what multiplies it are whole vectors. 16-bit values with no factors keep their bits. Others
+// become f16: each stretch of each row gets its own power of two, and the norm is left for the
+// sums, so nothing needs the whole row first.
 
 #ifndef NYBBLE_BACKENDS_CUDA_KERNELS_STAGED_INPUTS_CUH_
 #define NYBBLE_BACKENDS_CUDA_KERNELS_STAGED_INPUTS_CUH_
@@ -11,6 +12,7 @@
 #include "backends/cuda/kernels/ampere_ptx.cuh"
 #include "backends/cuda/kernels/cuda_math.cuh"
 #include "backends/cuda/tiles.h"
+#include "backends/gpu/kernels/cooperation.cuh"
 #include "backends/gpu/kernels/prologue.cuh"
 #include "backends/gpu/kernels/routing.cuh"
 
@@ -54,7 +56,7 @@ class StagedInputs {
     return static_cast<int>(reinterpret_cast<std::uint8_t*>(&NotesOf(slot).squares) - rows_);
   }
 
-  // Starts copying plain f16. A dense product's slots are its rows, which is quicker.
+  // Starts copying 16-bit values. A dense product's slots are its rows, which is quicker.
   NYBBLE_DEVICE void Request(int tile, bool is_grouped) const {
     const TensorView& x = product_.x;
     const auto* column =
@@ -76,6 +78,24 @@ class StagedInputs {
       CopyCachedAsyncOrZero(SharedAddress(Place(pass)), column + std::int64_t{row} * pitch,
                             Exists(row, tile));
     }
+  }
+
+  // The whole block starts copying a row of 16-bit values, for `Gather`.
+  NYBBLE_DEVICE void RequestWholeRow(std::uint8_t* to) const {
+    gpu::ForEachColumn(product_.x.columns, [&](std::int64_t column) {
+      CopyAsync(SharedAddress(to + 2 * column),
+                static_cast<const std::uint16_t*>(product_.x.data) + column);
+    });
+  }
+
+  NYBBLE_DEVICE void PrefetchOrder(int tile) const {
+    if (Column(tile) < static_cast<int>(product_.weights.info.reordered_columns))
+      CudaMath::Prefetch(product_.input_order + Column(tile));
+  }
+  NYBBLE_DEVICE gpu::ColumnInputs OrderOf(int tile) const { return {product_, Column(tile)}; }
+
+  NYBBLE_DEVICE void Gather(const std::uint8_t* whole_row, const gpu::ColumnInputs& order) const {
+    if (Slot(0) == 0) *Place(0) = order.Gather(reinterpret_cast<const std::uint16_t*>(whole_row));
   }
 
   NYBBLE_DEVICE void Convert(int tile, bool is_first) const {

@@ -25,6 +25,18 @@ class ColumnInputs {
     return i < count_ ? static_cast<int>((i < 4 ? order_.first : order_.second).words[i % 4]) : -1;
   }
 
+  // From a row of 16-bit values.
+  NYBBLE_DEVICE Vector Gather(const std::uint16_t* row) const {
+    Vector values = {};
+    NYBBLE_UNROLL
+    for (int i = 0; i < Octet::kSize; ++i) {
+      const int input = (*this)[i];
+      const std::uint32_t value = input >= 0 ? row[input] : 0;
+      values.words[i / 2] |= value << (i % 2 * 16);
+    }
+    return values;
+  }
+
  private:
   int count_ = 0;
   StoredOctet order_ = {};

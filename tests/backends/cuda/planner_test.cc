@@ -98,7 +98,8 @@ TEST(PlannerTest, TheCacheTellsApartWhatThePlannerDoes) {
     for (const Format format : {Format::kQ4_0, Format::kIQ4_NL, Format::kInt4}) {
       for (const auto& [n, k] : {std::pair(1280, 2560), {9000, 2560}, {1280, 8448}}) {
         requests.insert(requests.end(),
-                        {Request(format, n, k, m), Request(format, n, k, m, DType::kF32)});
+                        {Request(format, n, k, m), Request(format, n, k, m, DType::kBF16),
+                         Request(format, n, k, m, DType::kF32)});
       }
     }
   }
@@ -202,6 +203,21 @@ TEST(PlannerTest, PreparesOnlyWhatAKernelCannotLoad) {
 }
 
 // The formula is the manual's.
+TEST(PlannerTest, FewRowsTakeBF16AndOneRowOfActOrderWithNoPass) {
+  static constexpr std::int32_t kOrder = 0;
+  EXPECT_FALSE(ChoosePlan(Request(Format::kQ4_K, 4096, 14336, 8, DType::kBF16), kH100)->prepares);
+  const auto prepares = [](int k, int m, DType type) {
+    gpu::ProductRequest request = Request(Format::kInt4, 4096, k, m, type);
+    request.product.input_order = &kOrder;
+    return ChoosePlan(request, kH100)->prepares;
+  };
+  EXPECT_FALSE(prepares(14336, 1, DType::kF16));
+  EXPECT_FALSE(prepares(14336, 1, DType::kBF16));
+  EXPECT_TRUE(prepares(14336, 1, DType::kF32));
+  EXPECT_TRUE(prepares(14336, 2, DType::kF16));
+  EXPECT_TRUE(prepares(28672, 1, DType::kF16));
+}
+
 TEST(PlannerTest, ScratchStaysWithinItsFormula) {
   for (const int m : {1, 7, 100, 5000}) {
     const gpu::ProductRequest request = Request(Format::kQ8_0, 1000, 2080, m, DType::kF32);
