@@ -34,7 +34,7 @@ python_extension = python.extension_module(
   dependencies: [nybble_dep, nanobind_dep],
   link_with: nanobind_lib,
   gnu_symbol_visibility: 'inlineshidden',
-  override_options: ['optimization=1'],
+  override_options: ['optimization=2'],
 )
 
 subdir('nybble')

@@ -65,20 +65,28 @@ class Runner {
       const nb::gil_scoped_release released;
       return Check(stream_.Run(operation));
     }
-    nb::object lent;
-    std::span<std::byte> scratch;
-    if (const std::int64_t bytes = Check(backend_.ScratchBytes(operation)); bytes != 0) {
-      lent = allocate_(bytes);
-      scratch = SpanAt(nb::cast<Address>(lent[1]), bytes);
+    // Asking costs a second validation, and a model's layers mostly need scratch or do not.
+    if (!needed_scratch_) {
+      const absl::Status status = RunWith(operation, {});
+      if (status.ok() || Check(backend_.ScratchBytes(operation)) == 0) return Check(status);
     }
-    const nb::gil_scoped_release released;
-    Check(stream_.Run(operation, scratch));
+    const std::int64_t bytes = Check(backend_.ScratchBytes(operation));
+    needed_scratch_ = bytes != 0;
+    if (bytes == 0) return Check(RunWith(operation, {}));
+    const nb::object lent = allocate_(bytes);
+    Check(RunWith(operation, SpanAt(nb::cast<Address>(lent[1]), bytes)));
   }
 
  private:
+  absl::Status RunWith(const Operation& operation, std::span<std::byte> scratch) {
+    const nb::gil_scoped_release released;
+    return stream_.Run(operation, scratch);
+  }
+
   ComputeBackend& backend_;
   Stream stream_;
   nb::callable allocate_;
+  bool needed_scratch_ = false;  // By the last operation.
 };
 
 void RunLinear(Runner& runner, const Weights& weights, const ViewTuple& x, const ViewTuple& y,

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import math
 import os
 import weakref
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from nybble._errors import InvalidArgumentError, UnimplementedError
 from nybble._weights import WeightsInfo, WeightsSource, to_native
 
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+# How torch's compiled code allocates on the current GPU, in two thirds of the usual time.
+_empty_on_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
 def describe(info: WeightsInfo) -> str:
@@ -30,6 +33,18 @@ def describe(info: WeightsInfo) -> str:
 @functools.cache
 def parse(description: str) -> WeightsInfo:
     return WeightsInfo(**json.loads(description))
+
+
+@functools.lru_cache(maxsize=1024)
+def _result_layout(
+    x_shape: torch.Size, outputs: int, inputs: int
+) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    """The rows, shape and strides of y."""
+    if not x_shape or x_shape[-1] != inputs:
+        raise InvalidArgumentError(f"x has the shape {tuple(x_shape)}, but needs {inputs} columns")
+    shape = (*x_shape[:-1], outputs)
+    strides = tuple(max(math.prod(shape[axis + 1 :]), 1) for axis in range(len(shape)))
+    return math.prod(shape[:-1]), shape, strides
 
 
 class _Borrowed(NamedTuple):
@@ -57,13 +72,20 @@ class _Device:
             raise InvalidArgumentError("the weights are on meta, and so have no values")
         else:
             raise UnimplementedError(f"Nybble has no backend for {device}")
-        self._no_bytes = torch.empty(0, dtype=torch.uint8, device=device)
+        self._quick_empty = _empty_on_gpu if self.is_gpu else None
         self._index = device.index
         self._streams: dict[int | None, _core.Stream] = {}
 
+    def empty(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+    ) -> torch.Tensor:
+        if self._quick_empty and torch._C._cuda_getDevice() == self._index:
+            return self._quick_empty(shape, strides, dtype)
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
     def allocate(self, nbytes: int) -> tuple[torch.Tensor, int]:
         """A tensor, and an aligned address in it that `nbytes` follow."""
-        memory = self._no_bytes.new_empty(nbytes + _core.alignment)  # Quicker than torch.empty.
+        memory = self.empty((nbytes + _core.alignment,), (1,), torch.uint8)
         address = memory.data_ptr()
         return memory, address + -address % _core.alignment
 
@@ -167,13 +189,11 @@ def linear(
     if not known or known.description != description or known.nbytes != packed.nbytes:
         known = _device_of(packed).borrow(packed, description)
     device, _, weights, outputs, inputs, _, _ = known
-    dtype = _DTYPES.get(x.dtype)
+    x_dtype = x.dtype
+    dtype = _DTYPES.get(x_dtype)
     if dtype is None or x.device != device.device:
         dtype = _dtype_of("x", x, device)
-    shape = [*x.shape]  # A torch.Size is slow to slice.
-    if not shape or shape[-1] != inputs:
-        raise InvalidArgumentError(f"x has the shape {tuple(shape)}, but needs {inputs} columns")
-    rows = x.numel() // inputs
+    rows, shape, strides = _result_layout(x.shape, outputs, inputs)
     if x.is_contiguous():
         row_stride, column_stride = inputs, 1
     else:
@@ -185,8 +205,7 @@ def linear(
             raise InvalidArgumentError(f"bias has the shape {tuple(bias.shape)}, not one axis")
         bias_dtype = _dtype_of("bias", bias, device)
         added = (bias.data_ptr(), bias_dtype, 1, bias.numel(), 0, bias.stride(0))
-    shape[-1] = outputs
-    y = x.new_empty(*shape)
+    y = device.empty(shape, strides, x_dtype)
     device.current_stream().linear(
         weights,
         (x.data_ptr(), dtype, rows, inputs, row_stride, column_stride),
