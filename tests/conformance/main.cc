@@ -1,11 +1,13 @@
 // Runs the conformance suite on every backend that is present, or on `--backend NAME`. A missing
-// one is skipped, unless NYBBLE_REQUIRE lists it. `--large` adds the cases meant for a GPU.
+// one is skipped, unless NYBBLE_REQUIRE lists it. `--large` adds the cases meant for a GPU, and
+// `--small` leaves them out on one, for tools that slow its kernels a thousandfold.
 // `--except` narrows whatever filter is set, where --gtest_filter would replace GTEST_FILTER.
 
 #include <gtest/gtest.h>
 
 #include <cstdlib>
 #include <iostream>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -32,7 +34,8 @@ class MissingBackend : public testing::Test {
   bool required_;
 };
 
-void Register(const std::string& name, const std::set<std::string>& required, bool large) {
+void Register(const std::string& name, const std::set<std::string>& required,
+              std::optional<bool> large) {
   const std::string kind = name.substr(0, name.find(':'));
   const bool is_gpu = kind == "cuda" || kind == "hip";
   const absl::Status status = nybble::CreateBackend(name).status();
@@ -40,7 +43,7 @@ void Register(const std::string& name, const std::set<std::string>& required, bo
     nybble::testing::RegisterConformanceTests(
         {.name = kind,
          .create = [=] { return nybble::CreateBackend(name); },
-         .large_cases = is_gpu || large});
+         .large_cases = large.value_or(is_gpu)});
     return;
   }
   const bool fails =
@@ -58,7 +61,9 @@ int main(int argc, char** argv) {
       absl::StrSplit(listed != nullptr ? listed : "", ',', absl::SkipEmpty());
   std::set<std::string> names = required;
   std::vector<std::string> arguments(argv + 1, argv + argc);
-  const bool large = std::erase(arguments, "--large") != 0;
+  std::optional<bool> large;
+  if (std::erase(arguments, "--large") != 0) large = true;
+  if (std::erase(arguments, "--small") != 0) large = false;
   if (arguments.size() >= 2 && arguments.end()[-2] == "--except") {
     const std::string filter = GTEST_FLAG_GET(filter);
     GTEST_FLAG_SET(filter,
@@ -71,7 +76,7 @@ int main(int argc, char** argv) {
     for (const nybble::BackendInfo& backend : nybble::ListBackends()) names.insert(backend.name);
   } else {
     std::cerr << "usage: " << argv[0]
-              << " [--backend NAME] [--large] [--except PATTERNS] [GoogleTest's flags]\n";
+              << " [--backend NAME] [--large | --small] [--except PATTERNS] [GoogleTest's flags]\n";
     return 2;
   }
   for (const std::string& name : names) Register(name, required, large);
