@@ -47,7 +47,7 @@ constexpr Costs kManyRowsCosts = {.decode = 0.37,
 
 constexpr double kLookUpFactor = 1.41;
 constexpr double kShallowRingFactor = 1.052;
-// With two stages of activations, and no other block to work while this one waits.
+// When a split's inboxes leave two stages of activations, and no other block works meanwhile.
 constexpr double kStarvedFactor = 1.3;
 // Split jobs are not persistent, so each later wave also waits for clusters to leave and start.
 constexpr double kSplitWaveJobs = 1.5;
@@ -108,7 +108,7 @@ double EstimateMicroseconds(const gpu::Product& product, const Chip& chip, const
   const bool is_shallow = plan.hopper.input_stages == 2 || plan.hopper.weight_stages == 2;
 
   double time = Overlapped(computing, reading) * (is_shallow ? kShallowRingFactor : 1);
-  if (plan.hopper.input_stages == 2 && room == 1) time *= kStarvedFactor;
+  if (plan.splits > 1 && plan.hopper.input_stages == 2 && room == 1) time *= kStarvedFactor;
   const double waves = std::ceil(own_parts / at_once);
   const double jobs = waves + (is_hopper && plan.splits > 1 ? kSplitWaveJobs * (waves - 1) : 0);
   time += jobs * (costs.job + costs.job_per_slot * tile.slots * groups);

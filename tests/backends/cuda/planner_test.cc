@@ -76,11 +76,11 @@ TEST(PlannerTest, PairsBlocksOnlyWhereEachTakesSeveralJobs) {
   EXPECT_EQ(ChoosePlan(Request(Format::kQ4_K, 4096, 4096, 512), kH100)->partners, 1);
 }
 
-// These were the fastest when every tile and split was timed; the plans avoided took a quarter
-// longer.
+// On a GPU, the plans that these avoid took about a fifth longer.
 TEST(PlannerTest, AvoidsStarvedRingsAndSeveralWavesOfSplits) {
   EXPECT_EQ(Chosen(Request(Format::kQ4_K, 4096, 14336, 128), kH100).name, "hopper/128x128");
   EXPECT_EQ(ChoosePlan(Request(Format::kQ4_K, 6144, 4096, 513), kH100)->splits, 1);
+  EXPECT_EQ(Chosen(Request(Format::kF32, 14336, 4096, 512), kH100).name, "hopper/256x128");
 }
 
 TEST(PlannerTest, ALayersSmallProductLeavesNoRoomForASecondOfItsBlocks) {
