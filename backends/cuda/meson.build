@@ -9,22 +9,34 @@ cuda_planner_lib = static_library(
 )
 
 cuda_kernel_reports = []
-nvcc = find_program('nvcc', dirs: ['/usr/local/cuda/bin'], required: get_option('cuda'))
+nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
 if not nvcc.found()
   subdir_done()
 endif
+
+# An nvcc may be left over from a removed toolkit, or refuse the host's compiler.
+nvcc_version = run_command(nvcc, '--version', check: false).stdout().split('release ')[-1].split(',')[0]
+nvcc_trial = run_command(
+  [nvcc, '--verbose', '-std=c++20', '-x', 'cu', '-c', '/dev/null'],
+  ['-o', meson.current_build_dir() / 'nvcc_trial.o'],
+  check: false,
+)
+nvcc_fault = ''
 # The first with cudaGetDriverEntryPointByVersion.
-nvcc_version = run_command(nvcc, '--version', check: true).stdout().split('release ')[1].split(',')[0]
-if not get_option('cuda').require(
-  nvcc_version.version_compare('>=12.5'),
-  error_message: 'CUDA 12.5 or later is needed',
-).allowed()
+if nvcc_version != '' and nvcc_version.version_compare('<12.5')
+  nvcc_fault = 'is of CUDA @0@, and 12.5 or later is needed'.format(nvcc_version)
+elif nvcc_trial.returncode() != 0
+  nvcc_fault = 'cannot compile an empty file; meson-logs/meson-log.txt has its message'
+endif
+if nvcc_fault != ''
+  nvcc_fault = nvcc.full_path() + ' ' + nvcc_fault
+  get_option('cuda').require(false, error_message: nvcc_fault)
+  warning('Building without CUDA: ' + nvcc_fault)
   subdir_done()
 endif
 
 # The toolkit is the one that this nvcc belongs to.
-nvcc_plan = run_command(nvcc, '--dryrun', '-E', files('kernels/common_table.cu'), check: true).stderr()
-cuda_root = nvcc_plan.split('#$ TOP=')[1].split('\n')[0]
+cuda_root = nvcc_trial.stderr().split('#$ TOP=')[1].split('\n')[0]
 cuda_library_dirs = [cuda_root / 'lib64', cuda_root / 'lib']
 cuda_deps = [
   declare_dependency(compile_args: ['-isystem', cuda_root / 'include']),

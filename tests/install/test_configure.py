@@ -1,0 +1,48 @@
+"""Configures the project beside toolchains that cannot build it."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def answers_only_its_version(version):
+    return f"""[ "$1" = --version ] && echo "Cuda compilation tools, release {version}, V0" && exit
+echo "unsupported GNU version" >&2; exit 1"""
+
+
+@pytest.mark.parametrize("option", ["auto", "enabled"])
+@pytest.mark.parametrize(
+    ("script", "fault"),
+    [
+        ("exec /removed/toolkit/nvcc", "cannot compile an empty file"),
+        (answers_only_its_version("12.5"), "cannot compile an empty file"),
+        (answers_only_its_version("11.8"), "is of CUDA 11.8, and 12.5 or later is needed"),
+    ],
+    ids=["removed", "refuses-the-compiler", "old"],
+)
+def test_an_unusable_nvcc_is_named_and_fatal_only_if_cuda_is_asked_for(
+    script, fault, option, tmp_path
+):
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text(f"#!/bin/sh\n{script}\n")
+    nvcc.chmod(0o755)
+    build = tmp_path / "build"
+    setup = subprocess.run(
+        ["meson", "setup", build, ROOT, f"-Dcuda={option}", "-Dhip=disabled", "-Dtests=disabled"],
+        env=os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"},
+        check=False,
+        capture_output=True,
+        text=True,
+    )
+    assert f"{nvcc} {fault}" in setup.stdout
+    assert (setup.returncode == 0) == (option == "auto")
+    if option == "auto":
+        targets = json.loads((build / "meson-info" / "intro-targets.json").read_text())
+        names = {target["name"] for target in targets}
+        assert "nybble" in names
+        assert "nybble-cuda" not in names
