@@ -34,7 +34,9 @@ core_sources = []
 core_deps = [abseil_deps, threads_dep]
 core_parts = []  # Static libraries that need compiler flags of their own.
 
+subdir('base')
 subdir('formats')
+subdir('io')
 subdir('backend')
 subdir('backends/cpu')
 subdir('backends/mock')
@@ -114,6 +116,7 @@ foreach name, plugin : {'cuda': cuda_plugin, 'hip': hip_plugin}
   endif
 endforeach
 subdir('backends/mpi')
+subdir('models')
 subdir('tools')
 if get_option('python')
   subdir('bindings/python')

@@ -10,8 +10,8 @@
 
 #include "backend/contiguous.h"
 #include "backend/operand_checks.h"
-#include "formats/status.h"
-#include "formats/text.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace nybble {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "backend/backend_state.h"
 #include "backend/validate.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble {
 namespace {

@@ -1,6 +1,6 @@
 #include "nybble/device.h"
 
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble {
 namespace {

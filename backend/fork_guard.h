@@ -6,7 +6,7 @@
 #include <atomic>
 
 #include "absl/status/status.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble {
 

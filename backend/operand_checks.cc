@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "backend/overlap.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble {
 

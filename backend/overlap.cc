@@ -7,7 +7,7 @@
 #include <limits>
 #include <optional>
 
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace nybble {
 namespace {

@@ -9,8 +9,8 @@
 
 #include "backend/backend_state.h"
 #include "backend/validate.h"
-#include "formats/arithmetic.h"
-#include "formats/status.h"
+#include "base/arithmetic.h"
+#include "base/status.h"
 #include "nybble/compute_backend.h"
 
 namespace nybble {

@@ -6,7 +6,7 @@
 
 #include "backend/stream_state.h"
 #include "backend/validate.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble {
 

@@ -10,7 +10,7 @@
 #include "backend/operand_checks.h"
 #include "backend/validate_attention.h"
 #include "backend/visit.h"
-#include "formats/status.h"
+#include "base/status.h"
 #include "nybble/buffer.h"
 
 namespace nybble {

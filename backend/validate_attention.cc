@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "backend/operand_checks.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble {
 namespace {

@@ -11,7 +11,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "formats/status.h"
+#include "base/status.h"
 #include "nybble/format.h"
 #include "nybble/weights.h"
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble {
 

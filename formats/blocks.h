@@ -13,7 +13,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "formats/half.h"
+#include "base/half.h"
 #include "nybble/format.h"
 
 namespace nybble::blocks {

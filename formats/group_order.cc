@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "formats/arithmetic.h"
-#include "formats/status.h"
+#include "base/arithmetic.h"
+#include "base/status.h"
 
 namespace nybble {
 namespace {

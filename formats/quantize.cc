@@ -10,9 +10,9 @@
 
 #include "formats/blocks.h"
 #include "formats/group_fit.h"
-#include "formats/half.h"
+#include "base/half.h"
 #include "formats/rows.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble {
 namespace {

@@ -8,9 +8,9 @@
 #include <utility>
 
 #include "formats/blocks.h"
-#include "formats/half.h"
+#include "base/half.h"
 #include "formats/rows.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::testing {
 namespace {

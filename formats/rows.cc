@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "formats/blocks.h"
-#include "formats/half.h"
+#include "base/half.h"
 
 namespace nybble {
 

@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "formats/arithmetic.h"
-#include "formats/half.h"
+#include "base/arithmetic.h"
+#include "base/half.h"
 #include "nybble/dtype.h"
 #include "nybble/format.h"
 

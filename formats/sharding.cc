@@ -6,12 +6,12 @@
 #include <utility>
 #include <vector>
 
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 #include "formats/group_order.h"
 #include "formats/rows.h"
 #include "formats/slices.h"
-#include "formats/status.h"
-#include "formats/text.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace nybble {
 namespace {

@@ -8,9 +8,9 @@
 #include <span>
 #include <utility>
 
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 #include "formats/rows.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble {
 namespace {

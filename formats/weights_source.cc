@@ -4,9 +4,9 @@
 #include <optional>
 #include <utility>
 
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 #include "formats/rows.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble {
 namespace {

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "backend/operand_checks.h"
-#include "formats/status.h"
+#include "base/status.h"
 #include "ops/layer_steps.h"
 
 namespace nybble {

@@ -9,8 +9,8 @@
 #include <thread>
 #include <utility>
 
-#include "formats/status.h"
-#include "formats/text.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "ops/pack_model.h"
 
 namespace nybble {

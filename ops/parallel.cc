@@ -4,8 +4,8 @@
 
 #include "backend/contiguous.h"
 #include "backend/operand_checks.h"
-#include "formats/arithmetic.h"
-#include "formats/status.h"
+#include "base/arithmetic.h"
+#include "base/status.h"
 #include "ops/layer_steps.h"
 #include "ops/pack_model.h"
 

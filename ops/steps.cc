@@ -1,8 +1,8 @@
 #include "ops/steps.h"
 
 #include "backend/validate.h"
-#include "formats/arithmetic.h"
-#include "formats/status.h"
+#include "base/arithmetic.h"
+#include "base/status.h"
 #include "nybble/buffer.h"
 
 namespace nybble {

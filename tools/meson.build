@@ -1,9 +1,8 @@
 # Each folder of the command adds to these.
-command_sources = []
+command_sources = whole_file_sources
 command_modules = []  # Loaded at run time.
-command_deps = [nybble_dep, json_dep]
+command_deps = [nybble_dep, json_dep, models_dep]
 
-subdir('llama')
 subdir('cli')
 subdir('bench')
 

@@ -5,7 +5,7 @@
 #include "absl/strings/str_join.h"
 #include "backend/visit.h"
 #include "formats/rows.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::cpu {
 namespace {

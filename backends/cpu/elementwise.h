@@ -9,7 +9,7 @@
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/thread_pool.h"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 #include "nybble/operations.h"
 
 namespace nybble::cpu {

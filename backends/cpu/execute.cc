@@ -15,8 +15,8 @@
 #include "backends/cpu/rope.h"
 #include "backends/cpu/routing.h"
 #include "backends/cpu/views.h"
-#include "formats/arithmetic.h"
-#include "formats/half.h"
+#include "base/arithmetic.h"
+#include "base/half.h"
 
 namespace nybble::cpu {
 namespace {

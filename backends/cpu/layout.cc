@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 #include "formats/blocks.h"
 #include "formats/rows.h"
 

@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "backends/cpu/layout.h"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 #include "formats/blocks.h"
 #include "formats/rows.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::cpu {
 namespace {

@@ -11,7 +11,7 @@
 
 #include "backends/cpu/matrix.h"
 #include "backends/cpu/views.h"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace nybble::cpu {
 namespace {

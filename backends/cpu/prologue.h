@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "backends/cpu/kernels.h"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 #include "nybble/operations.h"
 
 namespace nybble::cpu {

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "backends/cpu/execute.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::cpu {
 namespace {

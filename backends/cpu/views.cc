@@ -1,6 +1,6 @@
 #include "backends/cpu/views.h"
 
-#include "formats/half.h"
+#include "base/half.h"
 
 namespace nybble::cpu {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace nybble::cuda {
 namespace {

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "backends/gpu/blas_call.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::cuda {
 namespace {

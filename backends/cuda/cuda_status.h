@@ -7,7 +7,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::cuda {
 

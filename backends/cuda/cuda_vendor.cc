@@ -11,7 +11,7 @@
 #include "backends/cuda/plan_cache.h"
 #include "backends/gpu/driver.h"
 #include "backends/gpu/runtime_vendor.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::cuda {
 namespace {

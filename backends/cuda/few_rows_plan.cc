@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace nybble::cuda {
 namespace {

@@ -8,8 +8,8 @@
 
 #include "backends/cuda/cuda_status.h"
 #include "backends/gpu/tile_formats.h"
-#include "formats/arithmetic.h"
-#include "formats/status.h"
+#include "base/arithmetic.h"
+#include "base/status.h"
 
 namespace nybble::cuda {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "backends/cuda/tiles.h"
 #include "backends/gpu/kernel_arguments.h"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace nybble::cuda {
 

@@ -6,7 +6,7 @@
 #include "backends/cuda/cost_model.h"
 #include "backends/cuda/few_rows_plan.h"
 #include "backends/gpu/tile_formats.h"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace nybble::cuda {
 namespace {

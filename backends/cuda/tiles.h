@@ -10,7 +10,7 @@
 
 #include "backends/gpu/kernel_arguments.h"
 #include "backends/gpu/packed_layout.h"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace nybble::cuda {
 

@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "backends/gpu/kernel_arguments.h"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 #include "nybble/tensor_view.h"
 
 namespace nybble::gpu {

@@ -6,8 +6,8 @@
 #include <numbers>
 
 #include "backends/gpu/attention_arguments.h"
-#include "formats/arithmetic.h"
-#include "formats/status.h"
+#include "base/arithmetic.h"
+#include "base/status.h"
 
 namespace nybble::gpu {
 namespace {

@@ -10,9 +10,9 @@
 #include "backends/gpu/layer_operations.h"
 #include "backends/gpu/packed_matrix.h"
 #include "backends/gpu/product_steps.h"
-#include "formats/arithmetic.h"
-#include "formats/half.h"
-#include "formats/status.h"
+#include "base/arithmetic.h"
+#include "base/half.h"
+#include "base/status.h"
 
 namespace nybble::gpu {
 namespace {

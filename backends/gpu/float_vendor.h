@@ -11,7 +11,7 @@
 #include "backends/gpu/launches.h"
 #include "backends/gpu/runtime_vendor.h"
 #include "backends/gpu/tile_formats.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::gpu {
 

@@ -9,7 +9,7 @@
 #include "backends/gpu/nccl_communicator.h"
 #include "backends/gpu/packed_matrix.h"
 #include "backends/gpu/weight_loader.h"
-#include "formats/status.h"
+#include "base/status.h"
 #include "nybble/extensions.h"
 
 namespace nybble::gpu {

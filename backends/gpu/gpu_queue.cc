@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::gpu {
 namespace {

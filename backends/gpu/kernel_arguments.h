@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "backends/gpu/packed_layout.h"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 #include "nybble/activation.h"
 #include "nybble/tensor_view.h"
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "formats/arithmetic.h"
-#include "formats/status.h"
+#include "base/arithmetic.h"
+#include "base/status.h"
 
 namespace nybble::gpu {
 namespace {

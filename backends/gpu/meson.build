@@ -32,7 +32,7 @@ compile_kernels = find_program('compile-kernels')
 # Relative paths let a compiler cache serve several checkouts.
 kernel_root = import('fs').relative_to(meson.project_source_root(), meson.global_build_root())
 kernel_includes = []
-foreach folder : ['.', 'formats/include', 'backend/include']
+foreach folder : ['.', 'base/include', 'formats/include', 'backend/include']
   kernel_includes += '-I' + kernel_root / folder
 endforeach
 kernel_files = ['-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT0@']

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::gpu {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "backends/gpu/tile_formats.h"
 #include "backends/gpu/tile_packer.h"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace nybble::gpu {
 

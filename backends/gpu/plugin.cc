@@ -8,7 +8,7 @@
 
 #include "backends/gpu/driver.h"
 #include "backends/gpu/gpu_device.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::gpu {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "backends/gpu/packed_matrix.h"
-#include "formats/arithmetic.h"
-#include "formats/status.h"
+#include "base/arithmetic.h"
+#include "base/status.h"
 
 namespace nybble::gpu {
 namespace {

@@ -9,7 +9,7 @@
 
 #include "backend/fork_guard.h"
 #include "backends/gpu/vendor.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::gpu {
 

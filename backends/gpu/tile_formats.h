@@ -17,9 +17,9 @@
 #include <type_traits>
 
 #include "backends/gpu/packed_layout.h"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 #include "formats/blocks.h"
-#include "formats/half.h"
+#include "base/half.h"
 #include "formats/rows.h"
 #include "nybble/format.h"
 

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "backends/gpu/packed_matrix.h"
-#include "formats/arithmetic.h"
-#include "formats/status.h"
+#include "base/arithmetic.h"
+#include "base/status.h"
 
 namespace nybble::gpu {
 namespace {

@@ -7,7 +7,7 @@
 #include "backends/hip/hip_api.h"
 #include "backends/hip/hipblas_gemm.h"
 #include "backends/hip/targets.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::hip {
 namespace {

@@ -1,7 +1,7 @@
 #include "backends/hip/hipblas_gemm.h"
 
 #include "backends/gpu/blas_call.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 #if NYBBLE_HAS_HIPBLAS  // This branch has never been linked or run.
 

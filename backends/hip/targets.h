@@ -7,7 +7,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_split.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::hip {
 

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <iterator>
 
-#include "formats/arithmetic.h"
-#include "formats/status.h"
+#include "base/arithmetic.h"
+#include "base/status.h"
 
 namespace nybble::mock {
 namespace {

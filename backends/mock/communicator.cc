@@ -5,7 +5,7 @@
 #include "backends/mock/group.h"
 #include "backends/mock/lock.h"
 #include "backends/mock/queue.h"
-#include "formats/status.h"
+#include "base/status.h"
 #include "nybble/testing/mock_communicator.h"
 
 namespace nybble {

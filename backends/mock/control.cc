@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "backends/mock/lock.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble {
 

@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "backends/mock/lock.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::mock {
 

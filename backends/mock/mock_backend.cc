@@ -13,7 +13,7 @@
 #include "backends/mock/lock.h"
 #include "backends/mock/queue.h"
 #include "backends/mock/timeline.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::mock {
 namespace {

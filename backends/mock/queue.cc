@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "backends/mock/lock.h"
-#include "formats/arithmetic.h"
-#include "formats/status.h"
+#include "base/arithmetic.h"
+#include "base/status.h"
 
 namespace nybble::mock {
 namespace {

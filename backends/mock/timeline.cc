@@ -6,7 +6,7 @@
 
 #include "backend/overlap.h"
 #include "backends/mock/lock.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::mock {
 namespace {

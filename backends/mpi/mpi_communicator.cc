@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "backend/fork_guard.h"
-#include "formats/half.h"
-#include "formats/status.h"
+#include "base/half.h"
+#include "base/status.h"
 
 namespace nybble {
 namespace {

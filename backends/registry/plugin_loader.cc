@@ -11,7 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "backend/plugin.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble {
 namespace {

@@ -11,7 +11,7 @@
 #include "backends/cpu/cpu_backend.h"
 #include "backends/mock/mock_backend.h"
 #include "backends/registry/plugin_loader.h"
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "bindings/c/boundary.h"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 #include "nybble/registry.h"
 
 struct NybbleDeviceList {

@@ -15,7 +15,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "formats/status.h"
+#include "base/status.h"
 #include "nybble/c_api.h"
 #include "nybble/compute_backend.h"
 

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <utility>
 
-#include "formats/status.h"
+#include "base/status.h"
 #include "ops/reference/reference.h"
 
 namespace nybble::reference {

@@ -7,7 +7,7 @@
 #include <numbers>
 #include <numeric>
 
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::reference {
 namespace {

@@ -8,8 +8,8 @@
 #include <numeric>
 #include <vector>
 
-#include "formats/half.h"
-#include "formats/text.h"
+#include "base/half.h"
+#include "base/text.h"
 #include "nybble/testing/random_weights.h"
 #include "nybble/weights_source.h"
 #include "tests/formats/test_files.h"

@@ -13,7 +13,7 @@
 #include <thread>
 #include <vector>
 
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 #include "nybble/grouped_weights.h"
 #include "nybble/model_file.h"
 #include "tests/formats/test_files.h"

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "formats/text.h"
+#include "base/text.h"
 #include "nybble/model_file.h"
 
 namespace nybble::testing {

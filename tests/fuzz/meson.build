@@ -3,7 +3,7 @@ fuzz_args = []
 fuzzed_sources = npy_sources
 if cpp.has_link_argument('-fsanitize=fuzzer-no-link')
   fuzz_args = ['-fsanitize=fuzzer,address,undefined', '-fno-sanitize-recover=all']
-  fuzzed_sources += formats_sources + tokenizer_sources
+  fuzzed_sources += base_sources + formats_sources + io_sources + tokenizer_sources
 endif
 fuzz_build = {
   'include_directories': [root_include, public_includes],

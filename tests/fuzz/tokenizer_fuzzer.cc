@@ -12,12 +12,12 @@
 #include "absl/strings/str_replace.h"
 #include "tests/formats/test_files.h"
 #include "tests/fuzz/exercise.h"
-#include "tools/llama/tokenizer.h"
-#include "tools/llama/utf8.h"
+#include "models/text/tokenizer.h"
+#include "models/text/utf8.h"
 
 namespace {
 
-using nybble::llama::Tokenizer;
+using nybble::models::Tokenizer;
 
 // With no splitting rule it is SentencePiece.
 Tokenizer WholeTokenizer(const std::string& rule) {
@@ -49,7 +49,7 @@ Tokenizer WholeTokenizer(const std::string& rule) {
 std::string RoundTrip(const Tokenizer& tokenizer, std::string_view text, bool parse_controls) {
   std::string decoded;
   const auto tokens = tokenizer.Encode(text, {.parse_controls = parse_controls});
-  for (const nybble::llama::Token token : tokens.value()) {
+  for (const nybble::models::Token token : tokens.value()) {
     if (token < 0 || token >= tokenizer.size()) std::abort();
     decoded += tokenizer.Decode(token);
   }
@@ -58,7 +58,7 @@ std::string RoundTrip(const Tokenizer& tokenizer, std::string_view text, bool pa
 
 // Valid text passes through unchanged, so the second pass checks the first.
 void CheckStreaming(std::string_view text) {
-  nybble::llama::Utf8Stream stream;
+  nybble::models::Utf8Stream stream;
   std::string valid;
   for (const char& byte : text) valid += stream.Push({&byte, 1});
   valid += stream.Finish();
@@ -88,6 +88,6 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   nybble::testing::CheckStatus(tokenizer.status());
   if (!tokenizer.ok()) return 0;
   RoundTrip(*tokenizer, input, size % 2 == 0);
-  for (nybble::llama::Token token = 0; token < tokenizer->size(); ++token) tokenizer->Decode(token);
+  for (nybble::models::Token token = 0; token < tokenizer->size(); ++token) tokenizer->Decode(token);
   return 0;
 }

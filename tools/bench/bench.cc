@@ -11,7 +11,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "formats/status.h"
+#include "base/status.h"
 #include "nybble/extensions.h"
 #include "nybble/model_file.h"
 #include "nybble/registry.h"

@@ -7,7 +7,7 @@
 #include <random>
 #include <utility>
 
-#include "formats/status.h"
+#include "base/status.h"
 #include "tools/bench/benchmark.h"
 #include "tools/bench/method.h"
 #include "tools/bench/rig.h"

@@ -14,7 +14,7 @@
 #include <system_error>
 #include <utility>
 
-#include "formats/status.h"
+#include "base/status.h"
 #include "tools/bench/peer.h"
 
 namespace nybble::bench {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::bench {
 namespace {

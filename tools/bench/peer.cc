@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <system_error>
 
-#include "formats/status.h"
+#include "base/status.h"
 
 namespace nybble::bench {
 

@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
-#include "formats/text.h"
+#include "base/text.h"
 #include "tools/bench/results.h"
 
 namespace nybble::bench {

@@ -2,8 +2,8 @@
 #include <map>
 #include <tuple>
 
-#include "formats/arithmetic.h"
-#include "formats/status.h"
+#include "base/arithmetic.h"
+#include "base/status.h"
 #include "tools/bench/benchmark.h"
 #include "tools/bench/method.h"
 #include "tools/bench/rig.h"

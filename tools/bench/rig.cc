@@ -5,8 +5,8 @@
 #include <thread>
 #include <utility>
 
-#include "formats/arithmetic.h"
-#include "formats/status.h"
+#include "base/arithmetic.h"
+#include "base/status.h"
 #include "nybble/extensions.h"
 #include "nybble/testing/random_weights.h"
 #include "tools/bench/method.h"

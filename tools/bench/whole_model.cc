@@ -10,7 +10,7 @@
 
 #include "nybble/model_file.h"
 #include "tools/cli/output.h"
-#include "tools/llama/stopwatch.h"
+#include "models/engine/stopwatch.h"
 
 namespace nybble::bench {
 namespace {
@@ -35,14 +35,14 @@ struct Test {
   }
 };
 
-absl::StatusOr<llama::Checkpoint> OpenCheckpoint(const std::string& model) {
-  if (model == kRandomModel) return llama::RandomLlama3();
+absl::StatusOr<models::Checkpoint> OpenCheckpoint(const std::string& model) {
+  if (model == kRandomModel) return models::RandomLlama3();
   const absl::StatusOr<ModelFile> file = ModelFile::Open(model);
   if (absl::IsNotFound(file.status())) {
     return NotFound("%s; --model takes %s or a GGUF file", file.status().message(), kRandomModel);
   }
   NYBBLE_RETURN_IF_ERROR(file.status());
-  return llama::ReadCheckpoint(*file);
+  return models::ReadCheckpoint(*file);
 }
 
 class Timer {
@@ -62,8 +62,8 @@ class Timer {
     while (std::ssize(test.speeds) < repetitions) {
       progress_.Show(std::ssize(test.speeds), repetitions, what);
       sequence_.Truncate(test.depth);
-      const std::vector<llama::Token> tokens = RandomTokens(test.tokens);
-      const llama::Stopwatch stopwatch;
+      const std::vector<models::Token> tokens = RandomTokens(test.tokens);
+      const models::Stopwatch stopwatch;
       for (std::int64_t first = 0; first < test.tokens; first += at_once) {
         NYBBLE_RETURN_IF_ERROR(
             sequence_.Append(std::span(tokens).subspan(first, at_once)).status());
@@ -74,14 +74,14 @@ class Timer {
   }
 
  private:
-  std::vector<llama::Token> RandomTokens(std::int64_t count) {
-    std::vector<llama::Token> tokens(count);
-    for (llama::Token& token : tokens)
-      token = static_cast<llama::Token>(random_() % vocabulary_size_);
+  std::vector<models::Token> RandomTokens(std::int64_t count) {
+    std::vector<models::Token> tokens(count);
+    for (models::Token& token : tokens)
+      token = static_cast<models::Token>(random_() % vocabulary_size_);
     return tokens;
   }
 
-  llama::Sequence& sequence_;
+  models::Sequence& sequence_;
   std::int64_t vocabulary_size_;
   std::mt19937 random_;
   cli::Progress progress_;
@@ -155,7 +155,7 @@ absl::Status WholeModel::Run(cli::ModelOptions options, bool quick, bool json) c
     context = std::max(context, depth + std::max(prompt, generated));
   }
 
-  NYBBLE_ASSIGN_OR_RETURN(const llama::Checkpoint checkpoint, OpenCheckpoint(model_));
+  NYBBLE_ASSIGN_OR_RETURN(const models::Checkpoint checkpoint, OpenCheckpoint(model_));
   NYBBLE_ASSIGN_OR_RETURN(cli::RunningModel running,
                           cli::RunningModel::Start(checkpoint, options, context));
   for (Test& test : tests) {

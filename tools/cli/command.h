@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "formats/status.h"
+#include "base/status.h"
 #include "nybble/dtype.h"
 #include "nybble/operations.h"
 

@@ -1,4 +1,4 @@
-#include "tools/llama/generate.h"
+#include "models/engine/generate.h"
 
 #include <algorithm>
 #include <cmath>
@@ -14,12 +14,12 @@
 #include "tools/cli/command.h"
 #include "tools/cli/model_options.h"
 #include "tools/cli/output.h"
-#include "tools/cli/whole_file.h"
+#include "base/whole_file.h"
 
 namespace nybble::cli {
 namespace {
 
-using Stop = llama::Generation::Stop;
+using Stop = models::Generation::Stop;
 
 constexpr std::int64_t kDefaultTokens = 256;
 
@@ -55,7 +55,7 @@ class Generate final : public Command {
       NYBBLE_ASSIGN_OR_RETURN(prompt_, ReadWholeFile(file_));
     }
     NYBBLE_ASSIGN_OR_RETURN(const OpenModel model, OpenModel::Open(path_));
-    NYBBLE_ASSIGN_OR_RETURN(const std::vector<llama::Token> prompt, Encode(model.tokenizer));
+    NYBBLE_ASSIGN_OR_RETURN(const std::vector<models::Token> prompt, Encode(model.tokenizer));
 
     const std::int64_t context = context_.value_or(model.checkpoint.config.trained_context);
     if (std::ssize(prompt) > context) {
@@ -68,7 +68,7 @@ class Generate final : public Command {
     const std::int64_t needed = std::ssize(prompt) + std::clamp<std::int64_t>(most, 1, room) - 1;
     NYBBLE_ASSIGN_OR_RETURN(RunningModel running,
                             RunningModel::Start(model.checkpoint, options_, needed));
-    NYBBLE_ASSIGN_OR_RETURN(const llama::Generation result,
+    NYBBLE_ASSIGN_OR_RETURN(const models::Generation result,
                             Continue(running.sequence, model.tokenizer, prompt, most));
     Report(running.backend->Describe(), prompt, result);
     if (result.stop != Stop::kFullContext) return absl::OkStatus();
@@ -90,8 +90,8 @@ class Generate final : public Command {
     return options_.Check();
   }
 
-  absl::StatusOr<std::vector<llama::Token>> Encode(const llama::Tokenizer& tokenizer) const {
-    NYBBLE_ASSIGN_OR_RETURN(std::vector<llama::Token> tokens,
+  absl::StatusOr<std::vector<models::Token>> Encode(const models::Tokenizer& tokenizer) const {
+    NYBBLE_ASSIGN_OR_RETURN(std::vector<models::Token> tokens,
                             tokenizer.Encode(prompt_, {.parse_controls = !literal_}));
     // A chat template often spells out the BOS that the tokenizer adds.
     if (tokenizer.adds_bos() && tokens.size() > 1 && tokens[0] == tokens[1]) {
@@ -102,9 +102,9 @@ class Generate final : public Command {
     return tokens;
   }
 
-  absl::StatusOr<llama::Generation> Continue(llama::Sequence& sequence,
-                                             const llama::Tokenizer& tokenizer,
-                                             const std::vector<llama::Token>& prompt,
+  absl::StatusOr<models::Generation> Continue(models::Sequence& sequence,
+                                             const models::Tokenizer& tokenizer,
+                                             const std::vector<models::Token>& prompt,
                                              std::int64_t most) const {
     std::optional<Progress> progress(std::in_place);
     std::int64_t done = 0;
@@ -122,7 +122,7 @@ class Generate final : public Command {
       }
       return PrintText(text);
     };
-    auto result = llama::Generate(sequence, tokenizer, prompt,
+    auto result = models::Generate(sequence, tokenizer, prompt,
                                   {.most_tokens = most,
                                    .sampler = sampler_,
                                    .stop_at_end = !ignore_end_,
@@ -132,8 +132,8 @@ class Generate final : public Command {
     return result;
   }
 
-  void Report(const DeviceDescription& device, const std::vector<llama::Token>& prompt,
-              const llama::Generation& result) const {
+  void Report(const DeviceDescription& device, const std::vector<models::Token>& prompt,
+              const models::Generation& result) const {
     // NaN, which is null in JSON, stands for a speed that was not measured.
     const auto speed = [](std::int64_t tokens, double seconds) {
       return seconds > 0 ? static_cast<double>(tokens) / seconds : NAN;
@@ -172,7 +172,7 @@ class Generate final : public Command {
   std::optional<std::int64_t> tokens_;
   std::optional<std::int64_t> context_;
   bool greedy_ = false;
-  llama::SamplerOptions sampler_ = {.temperature = 0.8, .top_p = 0.95};
+  models::SamplerOptions sampler_ = {.temperature = 0.8, .top_p = 0.95};
   std::optional<std::int64_t> seed_;
   bool ignore_end_ = false;
   bool no_echo_ = false;

@@ -10,7 +10,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "formats/text.h"
+#include "base/text.h"
 #include "nybble/model_file.h"
 #include "tools/cli/command.h"
 #include "tools/cli/output.h"

@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "formats/text.h"
+#include "base/text.h"
 #include "tools/cli/command.h"
 #include "tools/cli/output.h"
 

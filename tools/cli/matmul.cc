@@ -6,13 +6,13 @@
 #include <system_error>
 
 #include "absl/strings/str_join.h"
-#include "formats/text.h"
+#include "base/text.h"
 #include "nybble/model_file.h"
 #include "nybble/registry.h"
 #include "tools/cli/command.h"
 #include "tools/cli/npy.h"
 #include "tools/cli/product.h"
-#include "tools/cli/whole_file.h"
+#include "base/whole_file.h"
 
 namespace nybble::cli {
 namespace {

@@ -10,6 +10,5 @@ command_sources += npy_sources + files(
   'perplexity.cc',
   'product.cc',
   'verify.cc',
-  'whole_file.cc',
 )
 command_deps += [dependency('CLI11', include_type: 'system'), reference_dep]

@@ -27,14 +27,14 @@ absl::Status ModelOptions::Check() const {
 
 absl::StatusOr<OpenModel> OpenModel::Open(const std::string& path) {
   NYBBLE_ASSIGN_OR_RETURN(const ModelFile file, ModelFile::Open(path));
-  absl::StatusOr<llama::Checkpoint> checkpoint = llama::ReadCheckpoint(file);
+  absl::StatusOr<models::Checkpoint> checkpoint = models::ReadCheckpoint(file);
   NYBBLE_RETURN_IF_ERROR(WithContext(path, checkpoint.status()));
-  absl::StatusOr<llama::Tokenizer> tokenizer = llama::Tokenizer::Read(file.metadata());
+  absl::StatusOr<models::Tokenizer> tokenizer = models::Tokenizer::Read(file.metadata());
   NYBBLE_RETURN_IF_ERROR(WithContext(path, tokenizer.status()));
   return OpenModel{*std::move(checkpoint), *std::move(tokenizer)};
 }
 
-absl::StatusOr<RunningModel> RunningModel::Start(const llama::Checkpoint& checkpoint,
+absl::StatusOr<RunningModel> RunningModel::Start(const models::Checkpoint& checkpoint,
                                                  const ModelOptions& options,
                                                  std::int64_t context) {
   NYBBLE_ASSIGN_OR_RETURN(
@@ -43,14 +43,14 @@ absl::StatusOr<RunningModel> RunningModel::Start(const llama::Checkpoint& checkp
   const auto show = [&](std::int64_t done, std::int64_t total) {
     progress.Show(done, total, "loading the weights");
   };
-  NYBBLE_ASSIGN_OR_RETURN(llama::Model loaded, llama::Load(*backend, checkpoint, show));
-  auto model = std::make_unique<const llama::Model>(std::move(loaded));
-  const llama::DecoderOptions decoder = {.context = context,
+  NYBBLE_ASSIGN_OR_RETURN(models::Model loaded, models::Load(*backend, checkpoint, show));
+  auto model = std::make_unique<const models::Model>(std::move(loaded));
+  const models::DecoderOptions decoder = {.context = context,
                                          .batch = options.batch,
                                          .activations = FloatType(options.activations),
                                          .precision = PrecisionNamed(options.precision)};
-  NYBBLE_ASSIGN_OR_RETURN(llama::Sequence sequence,
-                          llama::Sequence::Create(*backend, *model, decoder));
+  NYBBLE_ASSIGN_OR_RETURN(models::Sequence sequence,
+                          models::Sequence::Create(*backend, *model, decoder));
   return RunningModel{std::move(backend), std::move(model), std::move(sequence)};
 }
 

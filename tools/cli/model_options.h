@@ -12,10 +12,10 @@
 #include "absl/status/statusor.h"
 #include "nybble/compute_backend.h"
 #include "tools/cli/command.h"
-#include "tools/llama/checkpoint.h"
-#include "tools/llama/model.h"
-#include "tools/llama/sequence.h"
-#include "tools/llama/tokenizer.h"
+#include "models/architectures/checkpoint.h"
+#include "models/architectures/model.h"
+#include "models/engine/sequence.h"
+#include "models/text/tokenizer.h"
 
 namespace nybble::cli {
 
@@ -40,18 +40,18 @@ inline Argument GgufArgument(std::string* path) {
 struct OpenModel {
   static absl::StatusOr<OpenModel> Open(const std::string& path);
 
-  llama::Checkpoint checkpoint;
-  llama::Tokenizer tokenizer;
+  models::Checkpoint checkpoint;
+  models::Tokenizer tokenizer;
 };
 
 // A model on its device, with an empty sequence.
 struct RunningModel {
-  static absl::StatusOr<RunningModel> Start(const llama::Checkpoint& checkpoint,
+  static absl::StatusOr<RunningModel> Start(const models::Checkpoint& checkpoint,
                                             const ModelOptions& options, std::int64_t context);
 
   std::unique_ptr<ComputeBackend> backend;
-  std::unique_ptr<const llama::Model> model;
-  llama::Sequence sequence;
+  std::unique_ptr<const models::Model> model;
+  models::Sequence sequence;
 };
 
 }  // namespace nybble::cli

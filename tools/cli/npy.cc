@@ -10,9 +10,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "formats/arithmetic.h"
-#include "formats/status.h"
-#include "formats/text.h"
+#include "base/arithmetic.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace nybble::cli {
 namespace {

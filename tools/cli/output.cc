@@ -8,7 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
-#include "formats/text.h"
+#include "base/text.h"
 
 namespace nybble::cli {
 namespace {

@@ -1,4 +1,4 @@
-#include "tools/llama/perplexity.h"
+#include "models/engine/perplexity.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -11,8 +11,8 @@
 #include "tools/cli/command.h"
 #include "tools/cli/model_options.h"
 #include "tools/cli/output.h"
-#include "tools/cli/whole_file.h"
-#include "tools/llama/stopwatch.h"
+#include "base/whole_file.h"
+#include "models/engine/stopwatch.h"
 
 namespace nybble::cli {
 namespace {
@@ -32,24 +32,24 @@ class Perplexity final : public Command {
   }
 
   absl::Status Run() override {
-    NYBBLE_RETURN_IF_ERROR(CheckRange("--context", context_, llama::kShortestWindow, kMostTokens));
+    NYBBLE_RETURN_IF_ERROR(CheckRange("--context", context_, models::kShortestWindow, kMostTokens));
     NYBBLE_RETURN_IF_ERROR(CheckRange("--windows", windows_.value_or(1), 1, kMostTokens));
     NYBBLE_RETURN_IF_ERROR(options_.Check());
     NYBBLE_ASSIGN_OR_RETURN(const OpenModel model, OpenModel::Open(path_));
-    NYBBLE_ASSIGN_OR_RETURN(const std::vector<llama::Token> tokens, ReadTokens(model.tokenizer));
+    NYBBLE_ASSIGN_OR_RETURN(const std::vector<models::Token> tokens, ReadTokens(model.tokenizer));
     NYBBLE_ASSIGN_OR_RETURN(RunningModel running,
                             RunningModel::Start(model.checkpoint, options_, context_));
 
     Progress progress;
     progress.Show(0, 1, "scoring");
-    const auto show = [&](const llama::Perplexity& so_far) {
+    const auto show = [&](const models::Perplexity& so_far) {
       progress.Show(so_far.windows * context_, std::ssize(tokens),
                     absl::StrFormat("perplexity so far %.4f", so_far.value));
     };
     const auto bos = model.tokenizer.adds_bos() ? model.tokenizer.bos() : std::nullopt;
-    const llama::Stopwatch stopwatch;
-    NYBBLE_ASSIGN_OR_RETURN(const llama::Perplexity result,
-                            llama::MeasurePerplexity(running.sequence, tokens, bos, show));
+    const models::Stopwatch stopwatch;
+    NYBBLE_ASSIGN_OR_RETURN(const models::Perplexity result,
+                            models::MeasurePerplexity(running.sequence, tokens, bos, show));
     progress.Erase();
     Report(running.backend->Describe(), result,
            static_cast<double>(tokens.size()) / stopwatch.seconds());
@@ -58,10 +58,10 @@ class Perplexity final : public Command {
 
  private:
   // Whole windows of them.
-  absl::StatusOr<std::vector<llama::Token>> ReadTokens(const llama::Tokenizer& tokenizer) const {
+  absl::StatusOr<std::vector<models::Token>> ReadTokens(const models::Tokenizer& tokenizer) const {
     NYBBLE_ASSIGN_OR_RETURN(std::string text, ReadWholeFile(file_));
     if (text.ends_with('\n')) text.pop_back();  // As llama.cpp does.
-    NYBBLE_ASSIGN_OR_RETURN(std::vector<llama::Token> tokens, tokenizer.Encode(text));
+    NYBBLE_ASSIGN_OR_RETURN(std::vector<models::Token> tokens, tokenizer.Encode(text));
     if (std::ssize(tokens) < context_) {
       return InvalidArgument("%s has %s, but a window takes %d; see --context", file_,
                              Counted(std::ssize(tokens), "token", "tokens"), context_);
@@ -71,7 +71,7 @@ class Perplexity final : public Command {
     return tokens;
   }
 
-  void Report(const DeviceDescription& device, const llama::Perplexity& result,
+  void Report(const DeviceDescription& device, const models::Perplexity& result,
               double tokens_per_second) const {
     if (json_) {
       PrintJson({{"backend", device.backend},

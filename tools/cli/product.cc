@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace nybble::cli {
 

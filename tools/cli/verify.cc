@@ -12,8 +12,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "formats/arithmetic.h"
-#include "formats/text.h"
+#include "base/arithmetic.h"
+#include "base/text.h"
 #include "nybble/load_model.h"
 #include "nybble/model_file.h"
 #include "nybble/registry.h"

@@ -10,7 +10,8 @@ if meson.is_subproject()
   subdir_done()
 endif
 
-header_folders = ['formats', 'backend', 'backends/mock', 'backends/registry', 'ops', 'bindings/c']
+header_folders = ['base', 'formats', 'io', 'backend', 'ops']
+header_folders += ['backends/mock', 'backends/registry', 'bindings/c']
 if has_test_kit
   header_folders += 'tests/conformance'
 endif

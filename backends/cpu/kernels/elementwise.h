@@ -9,7 +9,7 @@
 #include <numbers>
 
 #include "backends/cpu/kernels/simd.h"
-#include "formats/half.h"
+#include "base/half.h"
 
 namespace nybble::cpu::NYBBLE_ISA {
 

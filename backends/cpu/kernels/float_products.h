@@ -11,8 +11,8 @@
 
 #include "backends/cpu/kernels/decoders.h"
 #include "backends/cpu/kernels/simd.h"
-#include "formats/arithmetic.h"
-#include "formats/half.h"
+#include "base/arithmetic.h"
+#include "base/half.h"
 
 namespace nybble::cpu::NYBBLE_ISA {
 

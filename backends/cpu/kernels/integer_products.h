@@ -18,7 +18,7 @@
 
 #include "backends/cpu/kernels/decoders.h"
 #include "backends/cpu/kernels/simd.h"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace nybble::cpu::NYBBLE_ISA {
 

@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "backends/cpu/kernels/vectors.h"
-#include "formats/half.h"
+#include "base/half.h"
 
 namespace nybble::cpu::scalar {
 

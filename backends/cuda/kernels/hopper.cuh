@@ -25,7 +25,7 @@
 #include "backends/cuda/kernels/wgmma.cuh"
 #include "backends/cuda/tiles.h"
 #include "backends/gpu/tile_decoder.h"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace nybble::cuda {
 

@@ -10,7 +10,7 @@
 #include "backends/gpu/kernels/elements.cuh"
 #include "backends/gpu/kernels/layer_kernels.cuh"
 #include "backends/gpu/kernels/route_kernels.cuh"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace nybble::gpu {
 

@@ -8,7 +8,7 @@
 #include "backends/gpu/device_code.h"
 #include "backends/gpu/kernel_arguments.h"
 #include "backends/gpu/kernels/elements.cuh"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace nybble::gpu {
 

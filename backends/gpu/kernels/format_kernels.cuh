@@ -9,7 +9,7 @@
 #include "backends/gpu/kernels/elements.cuh"
 #include "backends/gpu/kernels/portable_product.cuh"
 #include "backends/gpu/tile_packer.h"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace nybble::gpu {
 

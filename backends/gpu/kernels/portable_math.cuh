@@ -17,7 +17,7 @@
 
 #include "backends/gpu/device_code.h"
 #include "backends/gpu/packed_layout.h"
-#include "formats/half.h"
+#include "base/half.h"
 #include "nybble/dtype.h"
 
 namespace nybble::gpu {

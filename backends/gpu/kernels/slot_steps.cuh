@@ -9,7 +9,7 @@
 #include "backends/gpu/kernels/epilogue.cuh"
 #include "backends/gpu/kernels/prologue.cuh"
 #include "backends/gpu/kernels/routing.cuh"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace nybble::gpu {
 

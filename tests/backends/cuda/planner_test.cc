@@ -9,7 +9,7 @@
 
 #include "backends/cuda/plan_cache.h"
 #include "backends/gpu/packed_matrix.h"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace nybble::cuda {
 namespace {

@@ -8,7 +8,7 @@
 #include <memory>
 
 #include "backends/gpu/vendor.h"
-#include "formats/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace nybble::gpu {
 

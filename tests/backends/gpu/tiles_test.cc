@@ -17,7 +17,7 @@
 #include "backends/gpu/tile_decoder.h"
 #include "backends/gpu/tile_formats.h"
 #include "backends/gpu/tile_packer.h"
-#include "formats/half.h"
+#include "base/half.h"
 #include "nybble/testing/random_weights.h"
 
 namespace nybble::gpu {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "tests/tools/cli/command_fixture.h"
-#include "tests/tools/llama/test_models.h"
+#include "tests/models/test_models.h"
 
 namespace nybble::testing {
 namespace {

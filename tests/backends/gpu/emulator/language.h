@@ -10,7 +10,7 @@
 #include <numbers>
 
 #include "backends/gpu/kernels/portable_math.cuh"
-#include "formats/half.h"
+#include "base/half.h"
 #include "tests/backends/gpu/emulator/grid.h"
 
 // NOLINTBEGIN(readability-identifier-naming, google-global-names-in-headers): the compilers' names.

@@ -11,7 +11,7 @@
 #include "backends/gpu/blas_call.h"
 #include "backends/gpu/float_vendor.h"
 #include "backends/gpu/gpu_device.h"
-#include "formats/half.h"
+#include "base/half.h"
 #include "nybble/testing/conformance.h"
 #include "tests/backends/gpu/emulator/grid.h"
 #include "tests/backends/gpu/emulator/runtime.h"

@@ -1,0 +1,78 @@
+// What the readers of GGUF and safetensors make of a model, and the rules that they share.
+
+#ifndef NYBBLE_IO_CONTAINER_H_
+#define NYBBLE_IO_CONTAINER_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "base/input_file.h"
+#include "nybble/metadata.h"
+#include "nybble/model_file.h"
+
+namespace nybble {
+
+// Far above any real file's.
+inline constexpr std::int64_t kMaxGgufHeaderBytes = std::int64_t{1} << 30;
+inline constexpr std::int64_t kMaxJsonBytes = std::int64_t{256} << 20;
+inline constexpr std::int64_t kMaxJsonDepth = 128;
+inline constexpr std::int64_t kMaxTensors = 4'000'000;
+inline constexpr std::int64_t kMaxKeys = 1'000'000;
+inline constexpr std::int64_t kMaxArrayDepth = 8;
+inline constexpr std::int64_t kMaxRank = 32;
+
+struct GroupedArrays;
+
+struct StoredTensor {
+  TensorInfo info = {};
+  ByteRange data = {};
+  bool big_endian = false;
+  std::shared_ptr<const GroupedArrays> module = nullptr;  // In place of `data`.
+  absl::Status refusal = {};  // Why it has no format, if there is more to say than its type.
+};
+
+struct Container {
+  std::string_view kind = {};
+  std::vector<std::string> files = {};
+  Metadata::Entries metadata = {};
+  std::vector<StoredTensor> tensors = {};
+  std::string unread_layout = {};  // The quantization's name, if it is not one that Nybble reads.
+
+  // Takes the tensors that were read from `file`, and the keys that are new.
+  absl::Status AddShard(InputFile& file, Container shard);
+};
+
+MetadataValue UnsignedValue(std::uint64_t value);
+// `array` keeps the narrowest alternative that holds all its elements.
+void AppendElement(MetadataValue element, MetadataValue& array);
+
+// Empty if an extent is negative, or the product of those that are not zero does not fit.
+std::optional<std::int64_t> CountElements(std::span<const std::int64_t> shape);
+// "[4, 8]"
+std::string ShapeText(std::span<const std::int64_t> shape);
+
+// Sorts a file's tensors by position, and checks that they lie apart and within it.
+absl::Status CheckPlacement(const InputFile& file, std::vector<StoredTensor>& tensors);
+
+// A name such as "model-00001-of-00003.gguf".
+struct ShardName {
+  std::string prefix = {};  // "model-"
+  std::string suffix = {};  // "-of-00003.gguf"
+  int digits = 0;
+  int number = 0;
+  int count = 0;
+
+  static std::optional<ShardName> Parse(std::string_view path);
+  std::string WithNumber(int other) const;
+};
+
+}  // namespace nybble
+
+#endif  // NYBBLE_IO_CONTAINER_H_

@@ -1,0 +1,154 @@
+#include "io/json.h"
+
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_join.h"
+#include "io/container.h"
+#include "base/input_file.h"
+#include "io/signature.h"
+#include "base/status.h"
+#include "base/text.h"
+
+namespace nybble {
+namespace {
+
+class MemberWalker final : public nlohmann::json::json_sax_t {
+ public:
+  explicit MemberWalker(const JsonVisitor& visit) : visit_(visit) {}
+
+  const absl::Status& status() const { return status_; }
+
+  bool null() override { return IsInObject(); }
+  bool boolean(bool value) override { return Take({value}); }
+  bool number_integer(std::int64_t value) override { return Take({value}); }
+  bool number_unsigned(std::uint64_t value) override { return Take(UnsignedValue(value)); }
+  bool number_float(double value, const std::string& /*text*/) override { return Take({value}); }
+  bool string(std::string& value) override { return Take({value}); }
+  bool binary(binary_t& /*value*/) override { return true; }
+
+  bool start_object(std::size_t /*size*/) override {
+    if (!CanNest()) return false;
+    if (!arrays_.empty()) {
+      ++skipped_objects_;
+    } else if (!path_.empty()) {
+      status_ = visit_(path_, nullptr);
+    }
+    path_.emplace_back();
+    return status_.ok();
+  }
+  bool key(std::string& name) override {
+    path_.back() = name;
+    return true;
+  }
+  bool end_object() override {
+    if (skipped_objects_ > 0) --skipped_objects_;
+    path_.pop_back();
+    return true;
+  }
+
+  bool start_array(std::size_t /*size*/) override {
+    if (!IsInObject() || !CanNest()) return false;
+    arrays_.push_back({std::vector<std::int64_t>()});
+    return true;
+  }
+  bool end_array() override {
+    MetadataValue array = std::move(arrays_.back());
+    arrays_.pop_back();
+    return Take(std::move(array));
+  }
+
+  bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
+                   const nlohmann::json::exception& error) override {
+    const std::string_view message = error.what();  // "[json.exception.name] cause"
+    status_ = DataLoss("invalid JSON: %s", Printable(message.substr(message.find(' ') + 1), 200));
+    return false;
+  }
+
+ private:
+  bool IsInObject() {
+    if (path_.empty()) status_ = DataLoss("not a JSON object");
+    return status_.ok();
+  }
+
+  bool CanNest() {
+    if (std::ssize(path_) + std::ssize(arrays_) >= kMaxJsonDepth) {
+      status_ = DataLoss("JSON passes the limit of %d deep", kMaxJsonDepth);
+    }
+    return status_.ok();
+  }
+
+  bool Take(MetadataValue value) {
+    if (!IsInObject() || skipped_objects_ > 0) return status_.ok();
+    if (arrays_.empty()) {
+      status_ = visit_(path_, &value);
+    } else {
+      AppendElement(std::move(value), arrays_.back());
+    }
+    return status_.ok();
+  }
+
+  const JsonVisitor& visit_;
+  absl::Status status_;
+  std::vector<std::string> path_;
+  std::vector<MetadataValue> arrays_;  // Those that are open, outermost first.
+  int skipped_objects_ = 0;
+};
+
+// Python writes these where JSON has no way to.
+std::string QuoteNonFiniteNumbers(std::string_view text) {
+  std::string quoted;
+  bool in_string = false;
+  while (!text.empty()) {
+    std::size_t length = in_string && text.front() == '\\' ? 2 : 1;
+    std::string_view quote;
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (in_string || !text.starts_with(word)) continue;
+      length = word.size();
+      quote = "\"";
+    }
+    if (text.front() == '"') in_string = !in_string;
+    quoted.append(quote).append(text.substr(0, length)).append(quote);
+    text.remove_prefix(std::min(length, text.size()));
+  }
+  return quoted;
+}
+
+}  // namespace
+
+absl::Status VisitJson(std::string_view text, const JsonVisitor& visit) {
+  MemberWalker walker(visit);
+  nlohmann::json::sax_parse(text, &walker, nlohmann::json::input_format_t::json, /*strict=*/true,
+                            /*ignore_comments=*/true);
+  return walker.status();
+}
+
+absl::Status VisitJsonFile(const std::string& path, const JsonVisitor& visit) {
+  NYBBLE_ASSIGN_OR_RETURN(const auto file, InputFile::Open(path));
+  NYBBLE_RETURN_IF_ERROR(ExpectSignature(*file, Signature::kJson));
+  if (file->size() > kMaxJsonBytes) {
+    return file->Damaged(
+        absl::StrFormat("%d bytes pass the limit of 256 MiB for JSON", file->size()));
+  }
+  NYBBLE_ASSIGN_OR_RETURN(const std::string text, file->ReadText(0, file->size()));
+  return WithContext(Printable(path), VisitJson(QuoteNonFiniteNumbers(text), visit));
+}
+
+absl::StatusOr<Metadata::Entries> ReadJsonEntries(const std::string& path) {
+  Metadata::Entries entries;
+  std::int64_t key_bytes = 0;  // A long name repeats in the key of everything under it.
+  const auto add = [&](std::span<const std::string> names, MetadataValue* value) {
+    if (value == nullptr) return absl::OkStatus();
+    std::string key = absl::StrJoin(names, ".");
+    key_bytes += std::ssize(key);
+    entries.insert_or_assign(std::move(key), std::move(*value));
+    if (std::ssize(entries) <= kMaxKeys && key_bytes <= kMaxJsonBytes) return absl::OkStatus();
+    return DataLoss("its keys pass the limit of %d, or of 256 MiB", kMaxKeys);
+  };
+  NYBBLE_RETURN_IF_ERROR(VisitJsonFile(path, add));
+  return entries;
+}
+
+}  // namespace nybble

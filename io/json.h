@@ -1,0 +1,34 @@
+// JSON is read as a stream of members, so that a large file never becomes a larger tree.
+
+#ifndef NYBBLE_IO_JSON_H_
+#define NYBBLE_IO_JSON_H_
+
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "nybble/metadata.h"
+
+namespace nybble {
+
+// `path` holds the names that lead to a member. `value` is null for an object, whose own members
+// come next; the visitor may move from it.
+using JsonVisitor =
+    std::function<absl::Status(std::span<const std::string> path, MetadataValue* value)>;
+
+// Visits the members of the object in `text` in order, but for nulls and objects inside arrays.
+absl::Status VisitJson(std::string_view text, const JsonVisitor& visit);
+
+// The same for a file as people and Python write them: with a byte-order mark, comments, or NaN and
+// Infinity, which arrive as strings.
+absl::Status VisitJsonFile(const std::string& path, const JsonVisitor& visit);
+
+// A file's values, with dots between the names of nested objects.
+absl::StatusOr<Metadata::Entries> ReadJsonEntries(const std::string& path);
+
+}  // namespace nybble
+
+#endif  // NYBBLE_IO_JSON_H_

@@ -1,0 +1,21 @@
+public_includes += include_directories('include')
+io_sources = files(
+  'checkpoints/code_tiles.cc',
+  'checkpoints/grouped_arrays.cc',
+  'checkpoints/panels.cc',
+  'checkpoints/quantization_config.cc',
+  'checkpoints/quantized_modules.cc',
+  'container.cc',
+  'gguf/gguf.cc',
+  'gguf/gguf_header.cc',
+  'json.cc',
+  'metadata.cc',
+  'model_file.cc',
+  'model_folder.cc',
+  'safetensors/safetensors.cc',
+  'signature.cc',
+)
+core_sources += io_sources
+
+json_dep = dependency('nlohmann_json', include_type: 'system')
+core_deps += json_dep

@@ -1,0 +1,17 @@
+#ifndef NYBBLE_IO_SAFETENSORS_SAFETENSORS_H_
+#define NYBBLE_IO_SAFETENSORS_SAFETENSORS_H_
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "io/container.h"
+#include "base/input_file.h"
+
+namespace nybble {
+
+// Reads the header of one file.
+absl::StatusOr<Container> ReadSafetensorsHeader(const std::shared_ptr<InputFile>& file);
+
+}  // namespace nybble
+
+#endif  // NYBBLE_IO_SAFETENSORS_SAFETENSORS_H_

@@ -1,0 +1,129 @@
+#include "models/architectures/loader.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <future>
+#include <thread>
+
+#include "base/status.h"
+#include "base/text.h"
+
+namespace nybble::models {
+namespace {
+
+// Enough to overlap reading, copying and packing.
+constexpr unsigned kMostThreads = 8;
+
+std::string ShapeText(std::int64_t experts, std::int64_t rows, std::int64_t columns) {
+  return (experts != 1 ? absl::StrFormat("%d x ", experts) : "") +
+         absl::StrFormat("%d x %d", rows, columns);
+}
+
+std::string Context(const WeightsSource& source) { return "tensor " + Quoted(source.name()); }
+
+}  // namespace
+
+absl::StatusOr<WeightsSource> Loader::Take(const std::string& name, std::int64_t rows,
+                                           std::int64_t columns, std::int64_t experts) {
+  auto entry = untaken_.extract(name);
+  if (entry.empty()) return NotFound("the model has no tensor %s", Quoted(name));
+  const WeightsInfo& info = entry.mapped().info();
+  if (info.experts != experts || info.outputs != rows || info.inputs != columns) {
+    return DataLoss("tensor %s is %s, but the model's sizes make it %s", Quoted(name),
+                    ShapeText(info.experts, info.outputs, info.inputs),
+                    ShapeText(experts, rows, columns));
+  }
+  return std::move(entry.mapped());
+}
+
+absl::StatusOr<std::vector<float>> Loader::TakeFloats(const std::string& name, std::int64_t count) {
+  NYBBLE_ASSIGN_OR_RETURN(const WeightsSource source, Take(name, 1, count));
+  std::vector<float> values(count);
+  NYBBLE_RETURN_IF_ERROR(source.DecodeRows(0, values));
+  return values;
+}
+
+void Loader::PackLater(WeightsSource source, Weights* target) {
+  matrices_.emplace_back(std::move(source), target);
+}
+
+void Loader::UploadLater(std::vector<float> values, TensorView* target) {
+  vectors_.emplace_back(std::move(values), target);
+}
+
+absl::StatusOr<Buffer> Loader::Finish(const ProgressFunction& progress) {
+  if (!untaken_.empty()) {
+    return Unimplemented("tensor %s has no place in the model's architecture",
+                         Quoted(untaken_.begin()->first));
+  }
+  for (const auto& [source, target] : matrices_) {
+    NYBBLE_RETURN_IF_ERROR(WithContext(Context(source), backend_.Supports(source.info())));
+  }
+  NYBBLE_RETURN_IF_ERROR(PackMatrices(progress));
+  return UploadVectors();
+}
+
+absl::Status Loader::PackMatrices(const ProgressFunction& progress) {
+  const std::int64_t count = std::ssize(matrices_);
+  std::atomic<std::int64_t> next = 0;
+  const auto pack = [&](const ProgressFunction& report) {
+    for (std::int64_t index = next++; index < count; index = next++) {
+      if (report) report(index, count);
+      const auto& [source, target] = matrices_[index];
+      absl::StatusOr<Weights> weights = backend_.Pack(source);
+      if (!weights.ok()) {
+        next = count;
+        return WithContext(Context(source), weights.status());
+      }
+      *target = *std::move(weights);
+    }
+    return absl::OkStatus();
+  };
+  std::vector<std::future<absl::Status>> helpers;
+  for (unsigned i = 1; i < std::min(kMostThreads, std::thread::hardware_concurrency()); ++i) {
+    // With both policies, a thread that the system refuses is no failure.
+    helpers.push_back(std::async(std::launch::async | std::launch::deferred, pack, nullptr));
+  }
+  absl::Status status = pack(progress);
+  for (std::future<absl::Status>& helper : helpers) status.Update(helper.get());
+  return status;
+}
+
+absl::StatusOr<Buffer> Loader::UploadVectors() {
+  constexpr std::size_t kAlignedFloats = Buffer::kAlignment / sizeof(float);
+  std::vector<float> all;
+  std::vector<std::int64_t> starts;
+  for (const auto& [values, target] : vectors_) {
+    starts.push_back(std::ssize(all));
+    all.insert(all.end(), values.begin(), values.end());
+    all.resize((all.size() + kAlignedFloats - 1) / kAlignedFloats * kAlignedFloats);
+  }
+  const std::span<const std::byte> bytes = std::as_bytes(std::span(all));
+  NYBBLE_ASSIGN_OR_RETURN(Buffer buffer, backend_.Allocate(std::ssize(bytes)));
+  NYBBLE_ASSIGN_OR_RETURN(Stream stream, backend_.CreateStream());
+  NYBBLE_RETURN_IF_ERROR(stream.Run(Upload{.from = bytes, .to = buffer.data()}));
+  NYBBLE_RETURN_IF_ERROR(stream.Synchronize());
+  const TensorView row = buffer.View(DType::kF32, 1, std::ssize(all));
+  for (std::size_t i = 0; i < vectors_.size(); ++i) {
+    *vectors_[i].second = row.Columns(starts[i], std::ssize(vectors_[i].first));
+  }
+  return buffer;
+}
+
+absl::StatusOr<WeightsSource> JoinRows(const WeightsSource& first, const WeightsSource& second) {
+  WeightsInfo info = first.info();
+  const std::int64_t seam = info.outputs;
+  info.outputs += second.info().outputs;
+  const auto read = [=](std::int64_t row, std::span<std::byte> bytes) {
+    const std::int64_t before_seam =
+        std::clamp<std::int64_t>((seam - row) * RowBytes(info), 0, std::ssize(bytes));
+    if (before_seam != 0) NYBBLE_RETURN_IF_ERROR(first.ReadRows(row, bytes.first(before_seam)));
+    if (before_seam == std::ssize(bytes)) return absl::OkStatus();
+    return second.ReadRows(std::max(row, seam) - seam, bytes.subspan(before_seam));
+  };
+  NYBBLE_ASSIGN_OR_RETURN(const WeightsSource joined, WeightsSource::FromReader(info, read));
+  return joined.Named(first.name() + " + " + second.name());
+}
+
+}  // namespace nybble::models

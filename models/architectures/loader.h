@@ -1,0 +1,56 @@
+#ifndef NYBBLE_MODELS_ARCHITECTURES_LOADER_H_
+#define NYBBLE_MODELS_ARCHITECTURES_LOADER_H_
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "nybble/compute_backend.h"
+
+namespace nybble::models {
+
+// Told how much of some work is done, on the thread that asked for the work.
+using ProgressFunction = std::function<void(std::int64_t done, std::int64_t total)>;
+
+// Hands out a checkpoint's tensors by name and shape, and brings them to a device.
+class Loader {
+ public:
+  Loader(ComputeBackend& backend, std::map<std::string, WeightsSource> tensors)
+      : backend_(backend), untaken_(std::move(tensors)) {}
+
+  bool Has(const std::string& name) const { return untaken_.contains(name); }
+  // Each tensor can be taken once. A vector is one row.
+  absl::StatusOr<WeightsSource> Take(const std::string& name, std::int64_t rows,
+                                     std::int64_t columns, std::int64_t experts = 1);
+  absl::StatusOr<std::vector<float>> TakeFloats(const std::string& name, std::int64_t count);
+
+  // These set their targets in `Finish`, so the targets must stay where they are until then.
+  void PackLater(WeightsSource source, Weights* target);
+  void UploadLater(std::vector<float> values, TensorView* target);
+
+  // Refuses a checkpoint with a tensor left over, since its model is not the one that would run.
+  // Returns the memory of the uploaded vectors.
+  absl::StatusOr<Buffer> Finish(const ProgressFunction& progress);
+
+ private:
+  absl::Status PackMatrices(const ProgressFunction& progress);
+  absl::StatusOr<Buffer> UploadVectors();
+
+  ComputeBackend& backend_;
+  std::map<std::string, WeightsSource> untaken_;
+  std::vector<std::pair<WeightsSource, Weights*>> matrices_;
+  std::vector<std::pair<std::vector<float>, TensorView*>> vectors_;
+};
+
+// The rows of one matrix and then of another, of the same format and inputs.
+absl::StatusOr<WeightsSource> JoinRows(const WeightsSource& first, const WeightsSource& second);
+
+}  // namespace nybble::models
+
+#endif  // NYBBLE_MODELS_ARCHITECTURES_LOADER_H_

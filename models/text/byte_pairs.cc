@@ -1,0 +1,116 @@
+// Byte-level BPE: text is split into pieces, whose bytes are joined by a ranked list of merges.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "models/text/encoding.h"
+#include "models/text/merging.h"
+#include "models/optional_key.h"
+#include "models/text/splitter.h"
+#include "models/text/utf8.h"
+
+namespace nybble::models {
+namespace {
+
+class BytePairs final : public Encoding {
+ public:
+  BytePairs(const Vocabulary& vocabulary, Splitter splitter)
+      : vocabulary_(vocabulary), splitter_(std::move(splitter)) {
+    // A byte is spelled as its character in Latin-1 if that is visible, and else from U+0100 on.
+    int next_stand_in = 0x100;
+    for (int byte = 0; byte < std::ssize(spellings_); ++byte) {
+      const bool visible = (byte >= 33 && byte <= 126) || (byte >= 161 && byte != 173);
+      const int code = visible ? byte : next_stand_in++;
+      std::string& spelling = spellings_[byte];
+      if (code >= 0x80) spelling += static_cast<char>(0xC0 | code >> 6);
+      spelling += static_cast<char>(code >= 0x80 ? 0x80 | (code & 0x3F) : code);
+      bytes_[spelling] = static_cast<char>(byte);
+      byte_tokens_[byte] = vocabulary.Find(spelling);
+    }
+  }
+
+  // Each is "left right", and the best is first.
+  absl::Status AddMerges(std::span<const std::string> merges) {
+    merges_.reserve(merges.size());
+    double priority = 0;
+    for (const std::string& merge : merges) {
+      const std::size_t space = merge.find(' ', 1);
+      if (space == std::string::npos) return DataLoss("the merge %s is no pair", Quoted(merge));
+      const auto left = vocabulary_.Find(merge.substr(0, space));
+      const auto right = vocabulary_.Find(merge.substr(space + 1));
+      const auto joined = vocabulary_.Find(std::string(merge).erase(space, 1));
+      if (left && right && joined) merges_.try_emplace({*left, *right}, Merge{--priority, *joined});
+    }
+    return absl::OkStatus();
+  }
+
+  Defaults defaults() const override { return {.add_bos = splitter_.is_like_llama3()}; }
+
+  absl::Status Encode(std::string_view text, std::vector<Token>& tokens) const override {
+    NYBBLE_ASSIGN_OR_RETURN(const auto pieces, splitter_.Split(text));
+    for (const std::string_view piece : pieces) EncodePiece(piece, tokens);
+    return absl::OkStatus();
+  }
+
+  std::string Decode(std::string_view spelling) const override {
+    std::string text;
+    while (!spelling.empty()) {
+      const std::string character(spelling.substr(0, FirstCharacter(spelling).bytes));
+      const auto byte = bytes_.find(character);
+      text += byte != bytes_.end() ? std::string(1, byte->second) : character;
+      spelling.remove_prefix(character.size());
+    }
+    return text;
+  }
+
+ private:
+  void EncodePiece(std::string_view piece, std::vector<Token>& tokens) const {
+    if (splitter_.is_like_llama3()) {
+      std::string spelling;
+      for (const char byte : piece) spelling += spellings_[static_cast<std::uint8_t>(byte)];
+      if (const auto whole = vocabulary_.Find(spelling)) return tokens.push_back(*whole);
+    }
+    std::vector<Symbol> symbols;
+    symbols.reserve(piece.size());
+    for (const char& byte : piece) {
+      symbols.push_back({{&byte, 1}, byte_tokens_[static_cast<std::uint8_t>(byte)]});
+    }
+    const auto rule = [&](const Symbol& left, const Symbol& right) -> std::optional<Merge> {
+      if (!left.token || !right.token) return std::nullopt;
+      const auto merge = merges_.find(std::pair(*left.token, *right.token));
+      return merge != merges_.end() ? std::optional(merge->second) : std::nullopt;
+    };
+    MergeSymbols(rule, symbols);
+    // Some vocabularies lack a few control characters, and their models were trained without them.
+    for (const Symbol& symbol : symbols) {
+      if (symbol.token) tokens.push_back(*symbol.token);
+    }
+  }
+
+  const Vocabulary& vocabulary_;
+  Splitter splitter_;
+  std::array<std::string, 256> spellings_;
+  std::array<std::optional<Token>, 256> byte_tokens_;
+  absl::flat_hash_map<std::string, char> bytes_;  // The inverse of `spellings_`.
+  absl::flat_hash_map<std::pair<Token, Token>, Merge> merges_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Encoding>> ReadBytePairs(const Metadata& metadata,
+                                                        const Vocabulary& vocabulary) {
+  NYBBLE_ASSIGN_OR_RETURN(const auto rule, OrElse(metadata.Text("tokenizer.ggml.pre"), "default"));
+  NYBBLE_ASSIGN_OR_RETURN(Splitter splitter, Splitter::Create(rule));
+  NYBBLE_ASSIGN_OR_RETURN(const auto merges, metadata.Texts("tokenizer.ggml.merges"));
+  auto encoding = std::make_unique<BytePairs>(vocabulary, std::move(splitter));
+  NYBBLE_RETURN_IF_ERROR(encoding->AddMerges(merges));
+  return encoding;
+}
+
+}  // namespace nybble::models

@@ -1,0 +1,47 @@
+// The two ways in which GGUF's vocabularies spell plain text.
+
+#ifndef NYBBLE_MODELS_TEXT_ENCODING_H_
+#define NYBBLE_MODELS_TEXT_ENCODING_H_
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "nybble/metadata.h"
+#include "models/text/token.h"
+#include "models/text/vocabulary.h"
+
+namespace nybble::models {
+
+class Encoding {
+ public:
+  // What holds where the file does not say.
+  struct Defaults {
+    bool add_bos = false;
+    bool add_space = false;
+    std::optional<Token> bos = {};
+    std::optional<Token> eos = {};
+  };
+
+  virtual ~Encoding() = default;
+
+  virtual Defaults defaults() const = 0;
+  // Appends the tokens of text that has no special token in it.
+  virtual absl::Status Encode(std::string_view text, std::vector<Token>& tokens) const = 0;
+  // The bytes that a normal token's spelling stands for.
+  virtual std::string Decode(std::string_view spelling) const = 0;
+};
+
+// Both borrow the vocabulary. GGUF calls the first "llama" and the second "gpt2".
+absl::StatusOr<std::unique_ptr<Encoding>> ReadSentencePiece(const Metadata& metadata,
+                                                            const Vocabulary& vocabulary);
+absl::StatusOr<std::unique_ptr<Encoding>> ReadBytePairs(const Metadata& metadata,
+                                                        const Vocabulary& vocabulary);
+
+}  // namespace nybble::models
+
+#endif  // NYBBLE_MODELS_TEXT_ENCODING_H_

@@ -1,0 +1,100 @@
+// SentencePiece's BPE: characters are joined by the scores of the tokens that they make.
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <utility>
+
+#include "absl/strings/str_replace.h"
+#include "base/status.h"
+#include "models/text/encoding.h"
+#include "models/text/merging.h"
+#include "models/text/utf8.h"
+
+namespace nybble::models {
+namespace {
+
+constexpr const char* kSpace = "\u2581";
+
+class SentencePiece final : public Encoding {
+ public:
+  SentencePiece(const Vocabulary& vocabulary, std::vector<double> scores)
+      : vocabulary_(vocabulary), scores_(std::move(scores)) {
+    for (int byte = 0; byte < std::ssize(byte_tokens_); ++byte) {
+      byte_tokens_[byte] = vocabulary.Find(absl::StrFormat("<0x%02X>", byte));
+    }
+    for (Token token = 0; token < vocabulary.size() && !unknown_; ++token) {
+      if (vocabulary.type(token) == TokenType::kUnknown) unknown_ = token;
+    }
+  }
+
+  Defaults defaults() const override {
+    return {.add_bos = true, .add_space = true, .bos = 1, .eos = 2};
+  }
+
+  absl::Status Encode(std::string_view text, std::vector<Token>& tokens) const override {
+    const std::string spelled = absl::StrReplaceAll({text.data(), text.size()}, {{" ", kSpace}});
+    std::vector<Symbol> symbols;
+    for (std::string_view rest = spelled; !rest.empty();) {
+      const std::string_view character = rest.substr(0, FirstCharacter(rest).bytes);
+      symbols.push_back({character, vocabulary_.Find(character)});
+      rest.remove_prefix(character.size());
+    }
+    const auto rule = [&](const Symbol& left, const Symbol& right) -> std::optional<Merge> {
+      const auto token = vocabulary_.Find({left.text.data(), left.text.size() + right.text.size()});
+      if (!token) return std::nullopt;
+      return Merge{scores_[*token], *token};
+    };
+    MergeSymbols(rule, symbols);
+    for (const Symbol& symbol : symbols) Append(symbol, tokens);
+    return absl::OkStatus();
+  }
+
+  std::string Decode(std::string_view spelling) const override {
+    return absl::StrReplaceAll({spelling.data(), spelling.size()}, {{kSpace, " "}});
+  }
+
+ private:
+  void Append(const Symbol& symbol, std::vector<Token>& tokens) const {
+    const auto token_of = [&](char byte) { return byte_tokens_[static_cast<std::uint8_t>(byte)]; };
+    if (symbol.token) {
+      tokens.push_back(*symbol.token);
+    } else if (std::ranges::all_of(symbol.text, [&](char c) { return token_of(c).has_value(); })) {
+      for (const char byte : symbol.text) tokens.push_back(*token_of(byte));
+    } else if (unknown_) {
+      tokens.push_back(*unknown_);
+    }
+  }
+
+  const Vocabulary& vocabulary_;
+  std::vector<double> scores_;
+  std::array<std::optional<Token>, 256> byte_tokens_;
+  std::optional<Token> unknown_;
+};
+
+absl::StatusOr<std::vector<double>> ReadScores(const Metadata& metadata, Token count) {
+  constexpr std::string_view kKey = "tokenizer.ggml.scores";
+  if (!metadata.Has(kKey)) return std::vector<double>(count);
+  if (const auto integers = metadata.Integers(kKey); integers.ok()) {
+    return std::vector<double>(integers->begin(), integers->end());
+  }
+  NYBBLE_ASSIGN_OR_RETURN(const auto reals, metadata.Reals(kKey));
+  return std::vector(reals.begin(), reals.end());
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Encoding>> ReadSentencePiece(const Metadata& metadata,
+                                                            const Vocabulary& vocabulary) {
+  NYBBLE_ASSIGN_OR_RETURN(std::vector<double> scores, ReadScores(metadata, vocabulary.size()));
+  if (std::ssize(scores) != vocabulary.size()) {
+    return DataLoss("the vocabulary has %d tokens, but %d scores", vocabulary.size(),
+                    scores.size());
+  }
+  const auto nan = std::ranges::find_if(scores, [](double score) { return std::isnan(score); });
+  if (nan != scores.end()) return DataLoss("the score of token %d is NaN", nan - scores.begin());
+  return std::make_unique<SentencePiece>(vocabulary, std::move(scores));
+}
+
+}  // namespace nybble::models

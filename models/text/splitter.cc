@@ -1,0 +1,145 @@
+#include "models/text/splitter.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_replace.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "models/text/utf8.h"
+
+namespace nybble::models {
+namespace {
+
+struct Rule {
+  std::vector<std::string_view> names;
+  std::vector<std::string> patterns;
+  bool is_like_llama3 = false;
+};
+
+std::vector<Rule> Rules() {
+  const std::string spaces = R"(\s+(?!\S)|\s+)";
+  const std::string gpt2 = R"('(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|)" + spaces;
+  const std::string words = R"('(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|[^\r\n\p{L}\p{N}]?\p{L}+|)";
+  const std::string rest = R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|)" + spaces;
+  const std::string llama3 = words + R"(\p{N}{1,3})" + rest;
+  // Mistral's words also end where lower case turns to upper.
+  const std::string upper = R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])";
+  const std::string lower = R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])";
+  const std::string lead = R"([^\r\n\p{L}\p{N}]?)";
+  const std::string tekken = lead + upper + "*" + lower + "+|" + lead + upper + "+" + lower +
+                             R"(*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|)" + spaces;
+  return {
+      {{"llama-bpe", "llama3", "llama-v3", "falcon3"}, {llama3}, true},
+      {{"smaug-bpe"}, {llama3}},
+      {{"tekken"}, {tekken}, true},
+      {{"qwen2", "deepseek-r1-qwen"}, {words + R"(\p{N})" + rest}},
+      {{"smollm"}, {R"(\p{N})", gpt2}},
+      {{"gpt-2"}, {gpt2}},
+      {{"default"}, {R"([\p{P}$+<=>^~|]+)", gpt2, R"(\p{N}+)", "[0-9]{3}"}},
+  };
+}
+
+std::string ErrorText(int error) {
+  std::array<PCRE2_UCHAR, 256> text = {};
+  pcre2_get_error_message(error, text.data(), text.size());
+  return reinterpret_cast<const char*>(text.data());
+}
+
+template <typename T>
+using Owner = std::unique_ptr<T, void (*)(T*)>;
+
+}  // namespace
+
+class Splitter::Pattern {
+ public:
+  absl::Status Compile(const std::string& pattern) {
+    // PCRE2's \s also takes U+180E, which Unicode no longer counts as white space.
+    const std::string exact = absl::StrReplaceAll(pattern, {{R"([^\s)", R"([^\t-\r\x85\p{Z})"},
+                                                            {R"(\s)", R"([\t-\r\x85\p{Z}])"},
+                                                            {R"(\S)", R"([^\t-\r\x85\p{Z}])"}});
+    int error = 0;
+    PCRE2_SIZE offset = 0;
+    code_.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(exact.data()), exact.size(), PCRE2_UTF,
+                              &error, &offset, nullptr));
+    if (code_ == nullptr) return Unavailable("PCRE2 refuses a pattern: %s", ErrorText(error));
+    if (limits_ == nullptr) return ResourceExhausted("out of host memory");
+    // The patterns take linear time, but the default limit would refuse a very long run of spaces.
+    pcre2_set_match_limit(limits_.get(), std::numeric_limits<std::uint32_t>::max());
+    return absl::OkStatus();
+  }
+
+  // Appends the matches in `text`, which is valid UTF-8, and what lies between them.
+  absl::Status Cut(std::string_view text, pcre2_match_data* match,
+                   std::vector<std::string_view>& pieces) const {
+    while (!text.empty()) {
+      const int result = pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()),
+                                     text.size(), 0, PCRE2_NO_UTF_CHECK, match, limits_.get());
+      if (result == PCRE2_ERROR_NOMATCH) break;
+      if (result < 0) return ResourceExhausted("cannot split the text: %s", ErrorText(result));
+      const PCRE2_SIZE* ends = pcre2_get_ovector_pointer(match);
+      if (ends[0] != 0) pieces.push_back(text.substr(0, ends[0]));
+      pieces.push_back(text.substr(ends[0], ends[1] - ends[0]));
+      text.remove_prefix(ends[1]);
+    }
+    if (!text.empty()) pieces.push_back(text);
+    return absl::OkStatus();
+  }
+
+ private:
+  Owner<pcre2_code> code_ = {nullptr, pcre2_code_free};
+  Owner<pcre2_match_context> limits_ = {pcre2_match_context_create(nullptr),
+                                        pcre2_match_context_free};
+};
+
+absl::StatusOr<Splitter> Splitter::Create(std::string_view name) {
+  std::string known;
+  for (const Rule& rule : Rules()) {
+    known.append(known.empty() ? "" : ", ").append(rule.names.front());
+    if (std::ranges::find(rule.names, name) == rule.names.end()) continue;
+    Splitter splitter;
+    splitter.is_like_llama3_ = rule.is_like_llama3;
+    for (const std::string& text : rule.patterns) {
+      auto pattern = std::make_shared<Pattern>();
+      NYBBLE_RETURN_IF_ERROR(pattern->Compile(text));
+      splitter.patterns_.push_back(std::move(pattern));
+    }
+    return splitter;
+  }
+  return Unimplemented("the tokenizer's splitting rule %s is not one of %s", Quoted(name), known);
+}
+
+absl::StatusOr<std::vector<std::string_view>> Splitter::Split(std::string_view text) const {
+  const Owner<pcre2_match_data> match = {pcre2_match_data_create(1, nullptr),
+                                         pcre2_match_data_free};
+  if (match == nullptr) return ResourceExhausted("out of host memory");
+  std::vector<std::string_view> all;
+  while (!text.empty()) {
+    std::size_t valid = 0;
+    std::size_t stray = 0;
+    while (valid < text.size() && stray == 0) {
+      const Character character = FirstCharacter(text.substr(valid));
+      (character.kind == Character::Kind::kWhole ? valid : stray) += character.bytes;
+    }
+    std::vector<std::string_view> pieces = {text.substr(0, valid)};
+    for (const auto& pattern : patterns_) {
+      for (const std::string_view piece : std::exchange(pieces, {})) {
+        NYBBLE_RETURN_IF_ERROR(pattern->Cut(piece, match.get(), pieces));
+      }
+    }
+    all.insert(all.end(), pieces.begin(), pieces.end());
+    if (stray != 0) all.push_back(text.substr(valid, stray));
+    text.remove_prefix(valid + stray);
+  }
+  return all;
+}
+
+}  // namespace nybble::models

@@ -1,0 +1,35 @@
+#ifndef NYBBLE_MODELS_TEXT_SPLITTER_H_
+#define NYBBLE_MODELS_TEXT_SPLITTER_H_
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+
+namespace nybble::models {
+
+// Cuts text into the pieces that byte-level BPE merges within. A GGUF file only names its rule.
+class Splitter {
+ public:
+  // `name` is a value of tokenizer.ggml.pre.
+  static absl::StatusOr<Splitter> Create(std::string_view name);
+
+  // The pieces add up to the text. Bytes that are not UTF-8 are pieces of their own.
+  absl::StatusOr<std::vector<std::string_view>> Split(std::string_view text) const;
+
+  // Whether a piece that is a token is taken whole, and a text starts with BOS unless the file says
+  // otherwise. The two go together in the families that have them.
+  bool is_like_llama3() const { return is_like_llama3_; }
+
+ private:
+  class Pattern;
+
+  std::vector<std::shared_ptr<const Pattern>> patterns_;  // Each cuts the pieces of the last.
+  bool is_like_llama3_ = false;
+};
+
+}  // namespace nybble::models
+
+#endif  // NYBBLE_MODELS_TEXT_SPLITTER_H_

@@ -1,0 +1,124 @@
+#include "models/text/tokenizer.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstddef>
+#include <cstdint>
+#include <system_error>
+#include <utility>
+
+#include "base/status.h"
+#include "base/text.h"
+#include "models/optional_key.h"
+
+namespace nybble::models {
+namespace {
+
+// Many files give the id of only one of the control tokens that their model ends with.
+constexpr auto kEndSpellings = std::to_array<std::string_view>(
+    {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"});
+
+std::string Key(std::string_view name) { return std::string("tokenizer.ggml.").append(name); }
+
+absl::StatusOr<std::optional<Token>> ReadToken(const Metadata& metadata, std::string_view name,
+                                               Token count, std::optional<Token> fallback = {}) {
+  if (!metadata.Has(Key(name))) return fallback < count ? fallback : std::nullopt;
+  NYBBLE_ASSIGN_OR_RETURN(const std::int64_t id, metadata.Integer(Key(name)));
+  // Some converters write -1, in 32 bits, for a token that the model lacks.
+  if (id == -1 || id == 0xFFFFFFFF) return std::nullopt;
+  if (id >= 0 && id < count) return static_cast<Token>(id);
+  return DataLoss("%s is %d, but the vocabulary has %d tokens", Key(name), id, count);
+}
+
+// "<0x0A>" is a line feed.
+std::string DecodeByte(const std::string& spelling) {
+  std::uint8_t byte = 0;
+  const bool is_byte = spelling.size() == 6 && spelling.starts_with("<0x") &&
+                       std::from_chars(&spelling[3], &spelling[5], byte, 16).ptr == &spelling[5];
+  return is_byte ? std::string(1, static_cast<char>(byte)) : spelling;
+}
+
+}  // namespace
+
+absl::StatusOr<Tokenizer> Tokenizer::Read(const Metadata& metadata) {
+  NYBBLE_ASSIGN_OR_RETURN(const std::string_view kind, metadata.Text(Key("model")));
+  if (kind != "llama" && kind != "gpt2") {
+    return Unimplemented("the tokenizer %s is not llama or gpt2", Quoted(kind));
+  }
+  NYBBLE_ASSIGN_OR_RETURN(Vocabulary vocabulary, Vocabulary::Read(metadata));
+  Tokenizer tokenizer;
+  tokenizer.vocabulary_ = std::make_unique<Vocabulary>(std::move(vocabulary));
+  const auto read = kind == "llama" ? ReadSentencePiece : ReadBytePairs;
+  NYBBLE_ASSIGN_OR_RETURN(tokenizer.encoding_, read(metadata, *tokenizer.vocabulary_));
+  NYBBLE_RETURN_IF_ERROR(tokenizer.ReadSpecialTokens(metadata));
+  return tokenizer;
+}
+
+absl::Status Tokenizer::ReadSpecialTokens(const Metadata& metadata) {
+  const Encoding::Defaults defaults = encoding_->defaults();
+  const auto flag = [&](std::string_view name, bool fallback) {
+    return OrElse(metadata.Boolean(Key(name)), fallback);
+  };
+  NYBBLE_ASSIGN_OR_RETURN(adds_bos_, flag("add_bos_token", defaults.add_bos));
+  NYBBLE_ASSIGN_OR_RETURN(adds_eos_, flag("add_eos_token", false));
+  NYBBLE_ASSIGN_OR_RETURN(adds_space_, flag("add_space_prefix", defaults.add_space));
+  NYBBLE_ASSIGN_OR_RETURN(bos_, ReadToken(metadata, "bos_token_id", size(), defaults.bos));
+  NYBBLE_ASSIGN_OR_RETURN(eos_, ReadToken(metadata, "eos_token_id", size(), defaults.eos));
+  if ((adds_bos_ && !bos_) || (adds_eos_ && !eos_)) {
+    return DataLoss("the tokenizer adds a%s token, but names none",
+                    adds_bos_ && !bos_ ? " BOS" : "n EOS");
+  }
+  if (eos_) ends_.push_back(*eos_);
+  for (const char* name : {"eot_token_id", "eom_token_id"}) {
+    NYBBLE_ASSIGN_OR_RETURN(const std::optional<Token> end, ReadToken(metadata, name, size()));
+    if (end) ends_.push_back(*end);
+  }
+  for (const std::string_view spelling : kEndSpellings) {
+    const std::optional<Token> end = vocabulary_->MatchSpecial(spelling, /*controls=*/true);
+    if (end && vocabulary_->spelling(*end) == spelling) ends_.push_back(*end);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<Token>> Tokenizer::Encode(std::string_view text,
+                                                     const EncodeOptions& options) const {
+  std::vector<Token> tokens;
+  if (options.add_ends && adds_bos_) tokens.push_back(*bos_);
+  while (!text.empty()) {
+    std::size_t plain = 0;
+    std::optional<Token> special;
+    for (; plain < text.size(); ++plain) {
+      special = vocabulary_->MatchSpecial(text.substr(plain), options.parse_controls);
+      if (special) break;
+    }
+    if (plain != 0) {
+      const std::string stretch = std::string(adds_space_ ? " " : "").append(text, 0, plain);
+      NYBBLE_RETURN_IF_ERROR(encoding_->Encode(stretch, tokens));
+    }
+    if (!special) break;
+    tokens.push_back(*special);
+    text.remove_prefix(plain + vocabulary_->spelling(*special).size());
+  }
+  if (options.add_ends && adds_eos_) tokens.push_back(*eos_);
+  return tokens;
+}
+
+std::string Tokenizer::Decode(Token token) const {
+  if (token < 0 || token >= size()) return "";
+  const std::string& spelling = vocabulary_->spelling(token);
+  switch (vocabulary_->type(token)) {
+    case TokenType::kNormal:
+      return encoding_->Decode(spelling);
+    case TokenType::kUserDefined:
+      return spelling;
+    case TokenType::kByte:
+      return DecodeByte(spelling);
+    default:
+      return "";
+  }
+}
+
+bool Tokenizer::IsEnd(Token token) const { return std::ranges::find(ends_, token) != ends_.end(); }
+
+}  // namespace nybble::models

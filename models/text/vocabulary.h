@@ -1,0 +1,52 @@
+#ifndef NYBBLE_MODELS_TEXT_VOCABULARY_H_
+#define NYBBLE_MODELS_TEXT_VOCABULARY_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "nybble/metadata.h"
+#include "models/text/token.h"
+
+namespace nybble::models {
+
+// GGUF's values.
+enum class TokenType : std::uint8_t {
+  kNormal = 1,
+  kUnknown = 2,
+  kControl = 3,
+  kUserDefined = 4,
+  kUnused = 5,
+  kByte = 6,
+};
+
+// The tokens of a GGUF file, as it spells them.
+class Vocabulary {
+ public:
+  static absl::StatusOr<Vocabulary> Read(const Metadata& metadata);
+
+  Token size() const { return static_cast<Token>(spellings_.size()); }
+  const std::string& spelling(Token token) const { return spellings_[token]; }
+  TokenType type(Token token) const { return types_[token]; }
+
+  // It never finds a control token, so that no text is merged into one.
+  std::optional<Token> Find(std::string_view spelling) const;
+
+  // The longest token that `text` starts with, of those that are matched whole: user-defined ones,
+  // and if `controls` is set, control tokens and the unknown one.
+  std::optional<Token> MatchSpecial(std::string_view text, bool controls) const;
+
+ private:
+  std::vector<std::string> spellings_;
+  std::vector<TokenType> types_;
+  absl::flat_hash_map<std::string, Token> tokens_;
+  std::vector<Token> specials_;  // In order of spelling.
+};
+
+}  // namespace nybble::models
+
+#endif  // NYBBLE_MODELS_TEXT_VOCABULARY_H_
