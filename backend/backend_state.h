@@ -24,6 +24,8 @@ struct ComputeBackend::State {
   absl::Status CheckMayBlock(std::string_view call);
 
   std::vector<std::shared_ptr<Stream::State>> LiveStreams();
+  // Forgets the streams that are gone, and keeps their failures. It needs `mutex`.
+  void ForgetDestroyedStreams();
 
   // Lends `work` a private stream, and waits for that stream whatever `work` returns.
   absl::Status RunAndWait(const std::shared_ptr<Device>& device,
@@ -32,9 +34,15 @@ struct ComputeBackend::State {
   const ForkGuard fork_guard;
   WeightCache cache;
 
-  std::mutex mutex;                                   // Guards what follows.
-  std::vector<std::weak_ptr<Stream::State>> streams;  // The application's.
-  std::vector<Stream> idle_streams;                   // Of `RunAndWait`.
+  struct KnownStream {
+    std::weak_ptr<Stream::State> state;
+    std::shared_ptr<KeptFailure> last_failure;
+  };
+
+  std::mutex mutex;                  // Guards what follows.
+  std::vector<KnownStream> streams;  // The application's.
+  absl::Status orphaned_failure;     // Of one that has been forgotten.
+  std::vector<Stream> idle_streams;  // Of `RunAndWait`.
 };
 
 // Memory that keeps its device alive. No bytes give a null pointer.

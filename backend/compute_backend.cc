@@ -44,10 +44,19 @@ absl::StatusOr<std::shared_ptr<std::byte>> AllocateShared(const std::shared_ptr<
 std::vector<std::shared_ptr<Stream::State>> ComputeBackend::State::LiveStreams() {
   std::vector<std::shared_ptr<Stream::State>> live;
   const std::lock_guard lock(mutex);
-  for (const std::weak_ptr<Stream::State>& stream : streams) {
-    if (auto state = stream.lock()) live.push_back(std::move(state));
+  for (const KnownStream& stream : streams) {
+    if (auto state = stream.state.lock()) live.push_back(std::move(state));
   }
   return live;
+}
+
+void ComputeBackend::State::ForgetDestroyedStreams() {
+  std::erase_if(streams, [&](const KnownStream& stream) {
+    // A destructor that is still waiting holds it too, and so does an event.
+    if (stream.last_failure.use_count() > 1) return false;
+    orphaned_failure.Update(stream.last_failure->Take());
+    return true;
+  });
 }
 
 absl::Status ComputeBackend::State::CheckMayBlock(std::string_view call) {
@@ -92,6 +101,9 @@ absl::Status ComputeBackend::Synchronize() {
   }
   // Even with no stream to wait for, a lost device must show.
   status.Update(state_->RunAndWait(device(), [](Stream&) { return absl::OkStatus(); }));
+  const std::lock_guard lock(state_->mutex);
+  status.Update(std::exchange(state_->orphaned_failure, absl::OkStatus()));
+  for (const auto& stream : state_->streams) status.Update(stream.last_failure->Take());
   return status;
 }
 
@@ -114,8 +126,8 @@ absl::StatusOr<Stream> ComputeBackend::CreateStream(const StreamOptions& options
     Stream stream;
     stream.state_ = std::make_shared<Stream::State>(device(), std::move(queue));
     const std::lock_guard lock(state_->mutex);
-    std::erase_if(state_->streams, [](const auto& known) { return known.expired(); });
-    state_->streams.push_back(stream.state_);
+    state_->ForgetDestroyedStreams();
+    state_->streams.push_back({stream.state_, stream.state_->last_failure});
     return stream;
   });
 }

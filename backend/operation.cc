@@ -46,6 +46,7 @@ FieldSet Operation::fields() const {
       for (const Projection& each : op.projections) note(Field::kBias, each.bias.has_value());
     }
     if constexpr (requires { op.accumulate; }) note(Field::kAccumulate, op.accumulate);
+    if constexpr (requires { op.require_finite; }) note(Field::kRequireFinite, op.require_finite);
     if constexpr (requires { op.rows; }) note(Field::kRowIds, op.rows.has_value());
     if constexpr (requires { op.expert_places; }) {
       note(Field::kExpertPlaces, op.expert_places.has_value());

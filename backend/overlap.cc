@@ -68,6 +68,11 @@ bool IsAddressable(const TensorView& view) {
          CheckedProduct({view.rows, view.columns}).value_or(kAddressLimit) < kAddressLimit;
 }
 
+ByteExtent ExtentOf(const TensorView& view) {
+  const Footprint footprint = FootprintOf(view);
+  return {footprint.start, footprint.start + footprint.Length()};
+}
+
 bool MayOverlap(const TensorView& a, const TensorView& b) {
   if (a.empty() || b.empty()) return false;
   const Footprint first = FootprintOf(a);

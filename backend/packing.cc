@@ -83,6 +83,7 @@ absl::StatusOr<Weights> ComputeBackend::Pack(const WeightsSource& source) {
     Weights::Storage storage = StorageAt(memory.get(), layout, source.info(), device());
     storage.name = source.name();
     storage.owner = std::move(memory);
+    storage.is_constant = true;
     return Weights(std::move(storage));
   });
 }

@@ -14,6 +14,7 @@ struct Event::State {
   std::shared_ptr<Device> device;
   std::unique_ptr<QueueEvent> event;
   bool timed;
+  std::shared_ptr<KeptFailure> stream_failure;
   ForkGuard fork_guard;
 };
 
@@ -54,7 +55,8 @@ auto Locked(const std::shared_ptr<State>& state, const Function& function)
 
 absl::Status Event::Synchronize() const {
   NYBBLE_RETURN_IF_ERROR(CheckUsable(state_, "event"));
-  return state_->event->Synchronize();
+  NYBBLE_RETURN_IF_ERROR(state_->event->Synchronize());
+  return state_->stream_failure->Take();
 }
 
 absl::StatusOr<double> Event::SecondsSince(const Event& earlier) const {
@@ -74,7 +76,7 @@ Stream::State::State(std::shared_ptr<Device> device, std::unique_ptr<Queue> queu
 Stream::State::~State() {
   if (fork_guard.HasForked()) return;
   if (capturing_thread != std::thread::id()) queue->EndCapture().IgnoreError();
-  if (!queue->IsCapturedByApplication()) queue->Synchronize().IgnoreError();
+  if (!queue->IsCapturedByApplication()) last_failure->Keep(queue->Synchronize());
 }
 
 bool Stream::State::IsCapturing() const {
@@ -159,7 +161,7 @@ absl::StatusOr<Event> Stream::Record(const EventOptions& options) {
     NYBBLE_ASSIGN_OR_RETURN(std::unique_ptr<QueueEvent> recorded, state.queue->Record(options));
     Event event;
     event.state_ = std::make_shared<Event::State>(
-        Event::State{state.device, std::move(recorded), options.timed, {}});
+        Event::State{state.device, std::move(recorded), options.timed, state.last_failure, {}});
     return event;
   });
 }

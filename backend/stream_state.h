@@ -11,6 +11,7 @@
 
 #include "absl/status/status.h"
 #include "backend/fork_guard.h"
+#include "backend/kept_failure.h"
 #include "nybble/device.h"
 #include "nybble/stream.h"
 #include "nybble/weights.h"
@@ -31,6 +32,8 @@ struct Stream::State {
   const std::shared_ptr<Device> device;
   const std::unique_ptr<Queue> queue;
   const ForkGuard fork_guard;
+  // What the destructor's wait found, for the next wait on the backend or on one of its events.
+  const std::shared_ptr<KeptFailure> last_failure = std::make_shared<KeptFailure>();
 
   // The thread that began Nybble's capture, if one is under way.
   std::atomic<std::thread::id> capturing_thread;

@@ -27,6 +27,7 @@ constexpr auto kFieldNames = std::to_array<std::pair<Field, std::string_view>>({
     {Field::kNorm, "norm"},
     {Field::kGating, "gating"},
     {Field::kExpertPlaces, "expert_places"},
+    {Field::kRequireFinite, "require_finite"},
 });
 
 absl::Status CheckActivation(Activation activation) {

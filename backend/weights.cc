@@ -24,4 +24,11 @@ absl::StatusOr<Weights> Weights::Expert(std::int64_t index) const {
   return Weights(std::move(expert));
 }
 
+Weights Weights::AsConstant() const {
+  if (empty()) return {};
+  Storage constant = *storage_;
+  constant.is_constant = true;
+  return Weights(std::move(constant));
+}
+
 }  // namespace nybble

@@ -17,6 +17,11 @@ absl::Status CheckSizes(const GatedMlp& layer) {
   return CheckFloats({"x", layer.x}, layer.x.rows, layer.x.columns);
 }
 
+// Between the products, values may be far larger or smaller than x and y. f16 lacks the range.
+DType HiddenType(const GatedMlp& layer) {
+  return layer.x.dtype == DType::kBF16 ? DType::kBF16 : DType::kF32;
+}
+
 // These two give a `Linear` or a `GroupedLinear` the layer's own fields.
 template <typename Product>
 Product GateAndUp(const GatedMlp& layer, Product product) {
@@ -73,8 +78,8 @@ StepList StepsOf(const Layer& layer) {
 
 absl::Status AddSteps(const GatedMlp& layer, Steps& steps) {
   NYBBLE_RETURN_IF_ERROR(CheckSizes(layer));
-  NYBBLE_ASSIGN_OR_RETURN(const TensorView hidden,
-                          steps.NewMatrix(layer.x.dtype, layer.x.rows, layer.down.info().inputs));
+  NYBBLE_ASSIGN_OR_RETURN(const TensorView hidden, steps.NewMatrix(HiddenType(layer), layer.x.rows,
+                                                                   layer.down.info().inputs));
   steps.Add("gate and up", GateAndUp(layer, Linear{.y = hidden}));
   steps.Add("down", Down(layer, Linear{.x = hidden, .y = layer.y, .accumulate = layer.accumulate}));
   return absl::OkStatus();
@@ -88,9 +93,9 @@ absl::Status AddSteps(const MixtureOfExperts& layer, Steps& steps, std::optional
   const WeightsInfo& down = mlp.down.info();
   // The first is in order of slots, and the second of tokens and ranks.
   NYBBLE_ASSIGN_OR_RETURN(const TensorView hidden,
-                          steps.NewMatrix(mlp.x.dtype, slots, down.inputs));
+                          steps.NewMatrix(HiddenType(mlp), slots, down.inputs));
   NYBBLE_ASSIGN_OR_RETURN(const TensorView results,
-                          steps.NewMatrix(mlp.x.dtype, slots, down.outputs));
+                          steps.NewMatrix(HiddenType(mlp), slots, down.outputs));
   const TensorView offsets =
       held ? route.offsets.Columns(held->first, held->count + 1) : route.offsets;
   if (layer.expert_places || held) steps.Add("absent experts", Fill{.to = results});

@@ -5,9 +5,11 @@
 #include "backends/cpu/attention.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <span>
 
+#include "backend/cache_range.h"
 #include "backends/cpu/attention_kernels.h"
 #include "backends/cpu/elementwise.h"
 #include "backends/cpu/views.h"
@@ -71,7 +73,30 @@ class Attender {
                      });
   }
 
+  bool LeftCacheRange() const {
+    std::atomic<bool> has_left = false;
+    threads_.ForEach(op_.q.rows, op_.q.columns * SizeOf(DType::kF32), [&](std::int64_t token) {
+      const TokenMagnitudes magnitudes = {LargestIn(op_.q, token) * std::abs(scale_),
+                                          LargestIn(op_.k, token), LargestIn(op_.v, token),
+                                          LargestIn(op_.y, token)};
+      if (magnitudes.LeaveCacheRange()) has_left = true;
+    });
+    return has_left;
+  }
+
  private:
+  float LargestIn(const TensorView& view, std::int64_t row) const {
+    float largest = 0;
+    FloatSlab slab;
+    for (std::int64_t first = 0; first < view.columns; first += kSlabValues) {
+      const int count = SlabColumns(view.columns, first);
+      ReadRow(kernels_, view, row, first, std::span(slab.values, count));
+      for (float& value : std::span(slab.values, count)) value = std::abs(value);
+      largest = std::max(largest, kernels_.largest(slab.values, count));
+    }
+    return largest;
+  }
+
   void ReadHead(const TensorView& view, std::int64_t row, std::int64_t head, FloatSlab& to) const {
     ReadRow(kernels_, view, row, head * head_size_, std::span(to.values, head_size_));
   }
@@ -193,9 +218,10 @@ std::int64_t ScratchBytes(const Attention& op) {
          std::int64_t{sizeof(SegmentSums)};
 }
 
-bool Attend(const Attention& op, const Kernels& kernels, std::byte* scratch, ThreadPool& threads) {
+absl::Status Attend(const Attention& op, const Kernels& kernels, std::byte* scratch,
+                    ThreadPool& threads) {
   const std::int32_t start = *static_cast<const std::int32_t*>(op.start.data);
-  if (start < 0 || start + op.q.rows > op.key_cache.rows) return false;
+  if (start < 0 || start + op.q.rows > op.key_cache.rows) return IdStatus(/*in_range=*/false);
   const Attender attender(op, start, kernels, threads);
   attender.StoreKeysAndValues();
   if (HasFewQueries(op)) {
@@ -203,7 +229,8 @@ bool Attend(const Attention& op, const Kernels& kernels, std::byte* scratch, Thr
   } else {
     attender.AttendInPanels();
   }
-  return true;
+  if (!RoundsToCaches(op) || !attender.LeftCacheRange()) return absl::OkStatus();
+  return absl::InvalidArgumentError(kCacheRangeMessage);
 }
 
 }  // namespace nybble::cpu

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "absl/status/status.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/thread_pool.h"
 #include "nybble/operations.h"
@@ -12,8 +13,9 @@ namespace nybble::cpu {
 
 std::int64_t ScratchBytes(const Attention& op);
 
-// Returns false, having written nothing, if the tokens do not fit in the caches.
-bool Attend(const Attention& op, const Kernels& kernels, std::byte* scratch, ThreadPool& threads);
+// Fails if the caches cannot hold the values or, having written nothing, the tokens.
+absl::Status Attend(const Attention& op, const Kernels& kernels, std::byte* scratch,
+                    ThreadPool& threads);
 
 }  // namespace nybble::cpu
 

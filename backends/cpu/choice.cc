@@ -4,8 +4,8 @@
 
 #include "absl/strings/str_join.h"
 #include "backend/visit.h"
-#include "formats/rows.h"
 #include "base/status.h"
+#include "formats/rows.h"
 
 namespace nybble::cpu {
 namespace {

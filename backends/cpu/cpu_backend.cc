@@ -46,7 +46,7 @@ class CpuReadProbe final : public ReadProbe {
           kernels_.read(reinterpret_cast<const std::uint8_t*>(&bytes[piece * kPiece]),
                         std::min(kPiece, std::ssize(bytes) - piece * kPiece));
         });
-        return true;
+        return absl::OkStatus();
       });
     });
   }
@@ -125,7 +125,7 @@ class CpuDevice final : public Device {
           HasIntegerKernels(chooser_.default_isa()) ? Arithmetic::kInt8 : Arithmetic::kF32,
       .fields = {Field::kInputScale, Field::kBias, Field::kActivation, Field::kAccumulate,
                  Field::kPrecision, Field::kBatchInvariant, Field::kRowIds, Field::kNorm,
-                 Field::kGating, Field::kExpertPlaces},
+                 Field::kGating, Field::kExpertPlaces, Field::kRequireFinite},
       .packing_id = "panels of 16",
       .host_threads = threads_.threads(),
   };

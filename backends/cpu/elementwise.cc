@@ -33,7 +33,13 @@ class Piece {
     std::fill(values_.values + count_, values_.values + padded, 0.0F);
     kernels_.activate(activation, values_.values, padded);
   }
-  float SumSquares() const { return kernels_.sum_squares(values_.values, count_); }
+  double SumSquares() const {
+    const float quick = kernels_.sum_squares(values_.values, count_);
+    if (!std::isinf(quick)) return quick;
+    double sum = 0;
+    for (const double value : std::span(values_.values, count_)) sum += value * value;
+    return sum;
+  }
 
  private:
   const float* ReadInto(FloatSlab& slab, const TensorView& view, std::int64_t row) const {
@@ -86,21 +92,27 @@ void NormalizeRow(const RmsNorm& op, const Kernels& kernels, std::int64_t row) {
   });
 }
 
-std::int64_t LargestColumn(const Kernels& kernels, const TensorView& x, std::int64_t row) {
+std::int64_t LargestColumn(const Kernels& kernels, const ArgMax& op, std::int64_t row) {
+  const TensorView& x = op.x;
   float best = std::numeric_limits<float>::quiet_NaN();
   std::int64_t column = 0;
   FloatSlab slab;
   for (std::int64_t first = 0; first < x.columns; first += kSlabValues) {
     const std::span values(slab.values, SlabColumns(x.columns, first));
     ReadRow(kernels, x, row, first, values);
-    const float largest = kernels.largest(slab.values, static_cast<int>(values.size()));
+    const auto count = static_cast<int>(values.size());
+    // Only a NaN makes a sum of squares NaN.
+    if (op.require_finite && std::isnan(kernels.sum_squares(slab.values, count))) {
+      return ArgMax::kNotFinite;
+    }
+    const float largest = kernels.largest(slab.values, count);
     if (largest <= best) continue;
     const auto found = std::ranges::find(values, largest);
     if (found == values.end()) continue;  // All are NaN.
     best = largest;
     column = first + (found - values.begin());
   }
-  return column;
+  return op.require_finite && std::isinf(best) ? ArgMax::kNotFinite : column;
 }
 
 }  // namespace
@@ -149,7 +161,7 @@ void Compute(const Combine& op, const Kernels& kernels, ThreadPool& threads) {
 void Compute(const ArgMax& op, const Kernels& kernels, ThreadPool& threads) {
   auto* ids = static_cast<std::int32_t*>(op.ids.data);
   threads.ForEach(op.x.rows, op.x.columns * SizeOf(op.x.dtype), [&](std::int64_t row) {
-    ids[row] = static_cast<std::int32_t>(LargestColumn(kernels, op.x, row));
+    ids[row] = static_cast<std::int32_t>(LargestColumn(kernels, op, row));
   });
 }
 

@@ -30,25 +30,27 @@ class Executor {
       : choice_(choice), kernels_(*choice.isa.kernels), scratch_(scratch), threads_(threads) {}
 
   template <OneOf<Linear, GroupedLinear, MultiLinear, Gemm> Op>
-  bool operator()(const Op& op) const {
-    return Multiply(Product::Of(op).value_or(Product()), choice_, scratch_, threads_);
+  absl::Status operator()(const Op& op) const {
+    return IdStatus(Multiply(Product::Of(op).value_or(Product()), choice_, scratch_, threads_));
   }
 
   template <OneOf<RmsNorm, GatedActivation, Add, Combine, Rope, ArgMax> Op>
-  bool operator()(const Op& op) const {
+  absl::Status operator()(const Op& op) const {
     Compute(op, kernels_, threads_);
-    return true;
+    return absl::OkStatus();
   }
 
-  bool operator()(const Attention& op) const { return Attend(op, kernels_, scratch_, threads_); }
+  absl::Status operator()(const Attention& op) const {
+    return Attend(op, kernels_, scratch_, threads_);
+  }
 
-  bool operator()(const Route& op) const {
+  absl::Status operator()(const Route& op) const {
     RouteTokens(op, kernels_, scratch_, threads_);
-    return true;
+    return absl::OkStatus();
   }
-  bool operator()(const SortByExpert& op) const { return SortChoices(op); }
+  absl::Status operator()(const SortByExpert& op) const { return IdStatus(SortChoices(op)); }
 
-  bool operator()(const Dequantize& op) const {
+  absl::Status operator()(const Dequantize& op) const {
     const Layout layout(op.weights.info());
     threads_.ForEach(CeilDiv(op.y.rows, kPanelRows), op.y.columns * sizeof(PanelFloats),
                      [&](std::int64_t task) {
@@ -58,12 +60,13 @@ class Executor {
                        }
                      });
     for (std::int64_t row = 0; row < op.y.rows; ++row) {
-      if (!InRange(IdAt(op.rows, row), op.weights.info().rows())) return false;
+      if (!InRange(IdAt(op.rows, row), op.weights.info().rows()))
+        return IdStatus(/*in_range=*/false);
     }
-    return true;
+    return absl::OkStatus();
   }
 
-  bool operator()(const Copy& op) const {
+  absl::Status operator()(const Copy& op) const {
     ForEachPiece(threads_, op.to, [&](std::int64_t row, std::int64_t first, std::int64_t count) {
       const TensorView from = op.from.Rows(row, 1).Columns(first, count);
       const TensorView to = op.to.Rows(row, 1).Columns(first, count);
@@ -73,10 +76,10 @@ class Executor {
         ConvertRow(kernels_, from, to);
       }
     });
-    return true;
+    return absl::OkStatus();
   }
 
-  bool operator()(const Fill& op) const {
+  absl::Status operator()(const Fill& op) const {
     ForEachPiece(threads_, op.to, [&](std::int64_t row, std::int64_t first, std::int64_t count) {
       std::int32_t bits = IsFloat(op.to.dtype) ? 0 : static_cast<std::int32_t>(op.value);
       if (IsFloat(op.to.dtype)) {
@@ -85,20 +88,20 @@ class Executor {
       }
       CopyBits({&bits, op.to.dtype, 1, count, 0, 0}, op.to.Rows(row, 1).Columns(first, count));
     });
-    return true;
+    return absl::OkStatus();
   }
 
-  bool operator()(const Upload& op) const {
+  absl::Status operator()(const Upload& op) const {
     std::memmove(op.to, op.from.data(), op.from.size());
-    return true;
+    return absl::OkStatus();
   }
-  bool operator()(const Download& op) const {
+  absl::Status operator()(const Download& op) const {
     std::memmove(op.to.data(), op.from, op.to.size());
-    return true;
+    return absl::OkStatus();
   }
-  bool operator()(const HostFunction& op) const {
+  absl::Status operator()(const HostFunction& op) const {
     op.function(op.views);
-    return true;
+    return absl::OkStatus();
   }
 
  private:
@@ -176,8 +179,8 @@ std::int64_t ScratchBytes(const Operation& operation, const Choice& choice) {
   return product ? ScratchBytes(*product, choice) : 0;
 }
 
-bool Execute(const Operation& operation, const Choice& choice, std::byte* scratch,
-             ThreadPool& threads) {
+absl::Status Execute(const Operation& operation, const Choice& choice, std::byte* scratch,
+                     ThreadPool& threads) {
   return Visit(operation, Executor(choice, scratch, threads));
 }
 

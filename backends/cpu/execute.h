@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "absl/status/status.h"
 #include "backends/cpu/choice.h"
 #include "backends/cpu/thread_pool.h"
 #include "nybble/operation.h"
@@ -12,9 +13,9 @@ namespace nybble::cpu {
 
 std::int64_t ScratchBytes(const Operation& operation, const Choice& choice);
 
-// Computes a valid operation. Returns false if it skipped an offset, an id or a place out of range.
-bool Execute(const Operation& operation, const Choice& choice, std::byte* scratch,
-             ThreadPool& threads);
+// Computes a valid operation. Returns what the next wait must report, such as an id out of range.
+absl::Status Execute(const Operation& operation, const Choice& choice, std::byte* scratch,
+                     ThreadPool& threads);
 
 }  // namespace nybble::cpu
 

@@ -42,6 +42,22 @@ struct alignas(kLineBytes) WordSlab {
   float scale;
 };
 
+// What was taken out of a slab before it was rounded to either, for being far larger than the rest.
+struct Outliers {
+  static constexpr int kMost = 32;
+
+  float values[kMost];
+  std::uint8_t columns[kMost];
+};
+static_assert(kSlabValues <= 256);
+
+// Those of neighbouring rows. The counts lie apart, so that finding none reads little memory.
+struct OutlierRows {
+  const Outliers* lists;
+  const std::uint8_t* counts;
+  int rows;
+};
+
 // Memory that a kernel asks the cache for, a little at a time, while it computes: `bytes` from each
 // of several streams, because a core fetches those faster than one (on Zen 3, by half again).
 struct Lookahead {
@@ -66,6 +82,9 @@ struct FormatKernels {
   // Null but for f16 and bf16, and where f32 is as fast. It rounds the weights to 16-bit integers.
   void (*multiply_word_rows)(const PackedSlab& weights, const WordSlab* x, int rows,
                              PanelFloats* sums, Lookahead lookahead) = nullptr;
+  // For the kernels above that round x. It uses the exact weights.
+  void (*multiply_outliers)(const PackedSlab& weights, const OutlierRows& x,
+                            PanelFloats* sums) = nullptr;
 
   // Returns the exact weights, column by column: in `buffer`, which has room for a slab, or where
   // they are.
@@ -89,6 +108,8 @@ struct Kernels {
 
   void (*load_floats)(const std::uint8_t* from, DType dtype, int count, float* to);
   void (*store_floats)(const float* from, int count, DType dtype, std::uint8_t* to);
+  // Leaves zeros in their place, and returns their number.
+  int (*take_outliers)(FloatSlab& from, Outliers& to);
   void (*quantize)(const FloatSlab& from, QuantizedSlab& to);
   void (*round_to_words)(const FloatSlab& from, WordSlab& to);
   // `count` is a multiple of `kPanelRows`.

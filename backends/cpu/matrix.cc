@@ -42,6 +42,19 @@ void Matrix::Multiply(const PreparedInput& x, const Tile& tile, PanelFloats* sum
     for (int index = 0; index < tile.panels; ++index) {
       MultiplySlab(x, tile, index, slab, &sums[std::ptrdiff_t{index} * tile.rows]);
     }
+    if (loop_ != Loop::kFloat) MultiplyOutliers(x, tile, slab, sums);
+  }
+}
+
+void Matrix::MultiplyOutliers(const PreparedInput& x, const Tile& tile, std::int64_t slab,
+                              PanelFloats* sums) const {
+  const OutlierRows rows = {x.OutliersAt(tile.first_row, slab),
+                            x.OutlierCountAt(tile.first_row, slab), tile.rows};
+  if (std::count(rows.counts, rows.counts + tile.rows, 0) == tile.rows) return;
+  const std::uint8_t* packed = ExpertBytes(*weights_, tile.place);
+  for (std::ptrdiff_t index = 0; index < tile.panels; ++index) {
+    format_.multiply_outliers(layout_->Slab(packed, tile.first_panel + index, slab), rows,
+                              &sums[index * tile.rows]);
   }
 }
 

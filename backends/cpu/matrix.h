@@ -38,6 +38,8 @@ class Matrix {
  private:
   void MultiplySlab(const PreparedInput& x, const Tile& tile, int index, std::int64_t slab,
                     PanelFloats* sums) const;
+  void MultiplyOutliers(const PreparedInput& x, const Tile& tile, std::int64_t slab,
+                        PanelFloats* sums) const;
   Lookahead LookAhead(const std::uint8_t* packed, const Tile& tile, int index,
                       std::int64_t slab) const;
   void ReadPlainSlab(std::int64_t panel, std::int64_t slab, PanelFloats* to) const;

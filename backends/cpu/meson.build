@@ -16,7 +16,6 @@ core_sources += files(
   'thread_pool.cc',
   'views.cc',
 )
-core_deps += cpp.find_library('pthreadpool', has_headers: 'pthreadpool.h')
 
 # Each instruction set's 32-bit lanes and flags. Only the kernels are compiled with these, and
 # host.cc checks the processor before any of them runs.

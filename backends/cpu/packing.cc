@@ -9,9 +9,9 @@
 
 #include "backends/cpu/layout.h"
 #include "base/arithmetic.h"
+#include "base/status.h"
 #include "formats/blocks.h"
 #include "formats/rows.h"
-#include "base/status.h"
 
 namespace nybble::cpu {
 namespace {

@@ -30,6 +30,8 @@ void PrepareRow(const Kernels& kernels, const Prologue& prologue, std::optional<
       if (prologue.norm) multiply_by(prologue.norm->weight, inverse_rms);
       if (prologue.input_scale) multiply_by(*prologue.input_scale, 1);
     }
+    if (!form.is_rounded()) continue;
+    *input.OutlierCountAt(to, slab) = kernels.take_outliers(floats, *input.OutliersAt(to, slab));
     if (form.values == kWords) kernels.round_to_words(floats, *input.At<WordSlab>(to, slab));
     if (form.values == kBytes) kernels.quantize(floats, *input.At<QuantizedSlab>(to, slab));
   }

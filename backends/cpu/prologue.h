@@ -28,7 +28,12 @@ struct InputForm {
   Values values = Values::kFloats;
 
   std::int64_t slabs() const { return CeilDiv(columns, kSlabValues); }
+  bool is_rounded() const { return values != Values::kFloats; }
+  // With its outliers and their count, if it is rounded.
   std::int64_t slab_bytes() const {
+    return value_bytes() + (is_rounded() ? RoundUp(sizeof(Outliers) + 1, kLineBytes) : 0);
+  }
+  std::int64_t value_bytes() const {
     if (values == Values::kFloats) return sizeof(FloatSlab);
     return values == Values::kWords ? sizeof(WordSlab) : sizeof(QuantizedSlab);
   }
@@ -36,7 +41,8 @@ struct InputForm {
   friend bool operator==(const InputForm&, const InputForm&) = default;
 };
 
-// Rows of x in scratch: the first slab of every row, then the second, and so on.
+// Rows of x in scratch: the first slab of every row, then the second, and so on. Their outliers
+// follow in the same order, and then the counts of those.
 struct PreparedInput {
   InputForm form = {};
   std::byte* data = nullptr;
@@ -45,6 +51,13 @@ struct PreparedInput {
   template <typename Slab>
   Slab* At(std::int64_t row, std::int64_t slab) const {
     return reinterpret_cast<Slab*>(data) + slab * rows + row;
+  }
+  Outliers* OutliersAt(std::int64_t row, std::int64_t slab) const {
+    std::byte* lists = data + form.slabs() * rows * form.value_bytes();
+    return reinterpret_cast<Outliers*>(lists) + slab * rows + row;
+  }
+  std::uint8_t* OutlierCountAt(std::int64_t row, std::int64_t slab) const {
+    return reinterpret_cast<std::uint8_t*>(OutliersAt(0, form.slabs())) + slab * rows + row;
   }
 };
 

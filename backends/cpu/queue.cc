@@ -9,12 +9,6 @@
 namespace nybble::cpu {
 namespace {
 
-absl::Status TakeDeferredFailure(std::atomic<bool>& met_bad_id) {
-  if (!met_bad_id.exchange(false)) return absl::OkStatus();
-  return InvalidArgument(
-      "an operation skipped an offset, an id, a place or a start that was out of range");
-}
-
 // Empty unless the operation is a transfer.
 std::span<const std::byte> HostSideOf(const Operation& operation) {
   if (const auto* upload = operation.As<Upload>()) return upload->from;
@@ -25,10 +19,9 @@ std::span<const std::byte> HostSideOf(const Operation& operation) {
 // The work before an event is always done, so it is just a time.
 class CpuEvent final : public QueueEvent {
  public:
-  explicit CpuEvent(std::shared_ptr<std::atomic<bool>> met_bad_id)
-      : met_bad_id_(std::move(met_bad_id)) {}
+  explicit CpuEvent(std::shared_ptr<KeptFailure> failure) : failure_(std::move(failure)) {}
 
-  absl::Status Synchronize() override { return TakeDeferredFailure(*met_bad_id_); }
+  absl::Status Synchronize() override { return failure_->Take(); }
 
   absl::StatusOr<double> SecondsSince(const QueueEvent& earlier) const override {
     return std::chrono::duration<double>(time_ - static_cast<const CpuEvent&>(earlier).time_)
@@ -36,7 +29,7 @@ class CpuEvent final : public QueueEvent {
   }
 
  private:
-  std::shared_ptr<std::atomic<bool>> met_bad_id_;
+  std::shared_ptr<KeptFailure> failure_;
   std::chrono::steady_clock::time_point time_ = std::chrono::steady_clock::now();
 };
 
@@ -54,7 +47,7 @@ class CpuGraph final : public QueueGraph {
 
 absl::Status CpuQueue::Run(const Work& work) {
   return CatchOutOfMemory([&] {
-    if (!work()) *met_bad_id_ = true;
+    failure_->Keep(work());
     return absl::OkStatus();
   });
 }
@@ -80,10 +73,10 @@ absl::Status CpuQueue::Enqueue(const Operation& operation, const Scratch& scratc
        &threads = threads_] { return Execute(operation, choice, scratch.bytes.data(), threads); });
 }
 
-absl::Status CpuQueue::Synchronize() { return TakeDeferredFailure(*met_bad_id_); }
+absl::Status CpuQueue::Synchronize() { return failure_->Take(); }
 
 absl::StatusOr<std::unique_ptr<QueueEvent>> CpuQueue::Record(const EventOptions& /*options*/) {
-  return std::make_unique<CpuEvent>(met_bad_id_);
+  return std::make_unique<CpuEvent>(failure_);
 }
 
 absl::Status CpuQueue::Wait(const QueueEvent& /*event*/) { return absl::OkStatus(); }

@@ -1,7 +1,6 @@
 #ifndef NYBBLE_BACKENDS_CPU_QUEUE_H_
 #define NYBBLE_BACKENDS_CPU_QUEUE_H_
 
-#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -9,6 +8,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "backend/kept_failure.h"
 #include "backends/cpu/choice.h"
 #include "backends/cpu/pinned_memory.h"
 #include "backends/cpu/thread_pool.h"
@@ -19,8 +19,8 @@ namespace nybble::cpu {
 // Does each piece of work at once, on the caller's thread, unless it is capturing.
 class CpuQueue final : public Queue {
  public:
-  // Returns false if it met an offset or an id out of range, which the next wait reports.
-  using Work = std::function<bool()>;
+  // Returns what the next wait must report.
+  using Work = std::function<absl::Status()>;
 
   CpuQueue(const Chooser& chooser, const PinnedMemory& pinned, ThreadPool& threads)
       : chooser_(chooser), pinned_(pinned), threads_(threads) {}
@@ -43,7 +43,7 @@ class CpuQueue final : public Queue {
   const PinnedMemory& pinned_;
   ThreadPool& threads_;
   // Shared with the events, since waiting for one is a wait too.
-  std::shared_ptr<std::atomic<bool>> met_bad_id_ = std::make_shared<std::atomic<bool>>(false);
+  std::shared_ptr<KeptFailure> failure_ = std::make_shared<KeptFailure>();
   std::optional<std::vector<Work>> captured_;
 };
 

@@ -1,22 +1,50 @@
 #include "backends/cpu/thread_pool.h"
 
-#include <pthread.h>
-#include <pthreadpool.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <cfenv>
-#include <vector>
-
-#include "absl/base/config.h"
-
-#ifdef ABSL_HAVE_THREAD_SANITIZER
-#include <sanitizer/tsan_interface.h>
-#endif
+#include <chrono>
+#include <limits>
 
 namespace nybble::cpu {
 namespace {
 
 // Less than this takes a few microseconds, which is what sharing it would cost.
 constexpr double kBytesWorthSharing = 128 << 10;
+
+constexpr std::int64_t kMostSharedTasks = std::numeric_limits<std::int32_t>::max();
+
+// A worker looks for the next job for this long, which covers the gaps in a model's step.
+constexpr std::chrono::microseconds kIdleTime(2000);
+// A caller's last tasks end within about this. If not, their thread may have lost its core, and
+// sleeping offers it this one.
+constexpr std::chrono::microseconds kFinishTime(100);
+
+void Pause() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// Looks until `is_done()` or the time is up, and calls `rest` every microsecond or so.
+template <typename IsDone, typename Rest>
+void Spin(std::chrono::microseconds time, const IsDone& is_done, const Rest& rest) {
+  constexpr int kLooks = 32;
+  const auto deadline = std::chrono::steady_clock::now() + time;
+  do {
+    for (int i = 0; i < kLooks; ++i) {
+      if (is_done()) return;
+      Pause();
+    }
+    rest();
+  } while (std::chrono::steady_clock::now() < deadline);
+}
 
 // Round to nearest, keep subnormal numbers and trap nothing. New threads inherit it.
 class DefaultFloatEnvironment {
@@ -33,70 +61,116 @@ class DefaultFloatEnvironment {
   std::fenv_t saved_ = {};
 };
 
-// pthreadpool waits for ever for a thread that the system refuses it, so this tries them first.
-int CountStartableThreads(int wanted) {
-  std::vector<pthread_t> threads(wanted);
-  int started = 0;
-  std::mutex all_started;
-  const auto wait = [](void* mutex) -> void* {
-    const std::lock_guard lock(*static_cast<std::mutex*>(mutex));
-    return nullptr;
-  };
-  {
-    const std::lock_guard lock(all_started);
-    while (started < wanted &&
-           pthread_create(&threads[started], nullptr, wait, &all_started) == 0) {
-      ++started;
-    }
-  }
-  for (int i = 0; i < started; ++i) pthread_join(threads[i], nullptr);
-  return started;
-}
-
-#ifdef ABSL_HAVE_THREAD_SANITIZER
-// The sanitizer cannot see how an uninstrumented pthreadpool orders tasks, so this tells it.
-void Parallelize(pthreadpool_t pool, pthreadpool_task_1d_t task, void* context, std::size_t count) {
-  struct Call {
-    pthreadpool_task_1d_t task;
-    void* context;  // Its address also stands for the end of the tasks.
-  } call = {task, context};
-  const auto run = [](void* opaque, std::size_t i) {
-    __tsan_acquire(opaque);
-    auto* call = static_cast<Call*>(opaque);
-    call->task(call->context, i);
-    __tsan_release(&call->context);
-  };
-  __tsan_release(&call);
-  pthreadpool_parallelize_1d(pool, run, &call, count, /*flags=*/0);
-  __tsan_acquire(&call.context);
-}
-#else
-void Parallelize(pthreadpool_t pool, pthreadpool_task_1d_t task, void* context, std::size_t count) {
-  pthreadpool_parallelize_1d(pool, task, context, count, /*flags=*/0);
-}
-#endif
-
 }  // namespace
+
+void ThreadPool::Share::Assign(std::int64_t first, std::int64_t end) {
+  range_.store(static_cast<std::uint64_t>(first | end << 32), std::memory_order_release);
+}
+
+std::optional<std::int64_t> ThreadPool::Share::Take(bool from_front) {
+  for (std::uint64_t range = range_;;) {
+    const auto first = static_cast<std::int64_t>(range & 0xFFFFFFFF);
+    const auto end = static_cast<std::int64_t>(range >> 32);
+    if (first == end) return std::nullopt;
+    const std::uint64_t rest = from_front ? range + 1 : range - (std::uint64_t{1} << 32);
+    if (range_.compare_exchange_weak(range, rest)) return from_front ? first : end - 1;
+  }
+}
+
+// A futex has no lock that a thread could be stopped in.
+void ThreadPool::Signal::Wake() {
+  if (sleepers_ > 0)
+    syscall(SYS_futex, &value_, FUTEX_WAKE_PRIVATE, std::numeric_limits<int>::max());
+}
+
+void ThreadPool::Signal::SleepWhile(std::uint32_t value) {
+  while (value_ == value) {
+    ++sleepers_;
+    syscall(SYS_futex, &value_, FUTEX_WAIT_PRIVATE, value, nullptr);
+    --sleepers_;
+  }
+}
 
 ThreadPool::~ThreadPool() {
   // A child has none of its parent's threads to wait for.
-  if (!fork_guard_.HasForked()) pthreadpool_destroy(pool_);
+  if (!fork_guard_.HasForked()) StopWorkers();
 }
 
-void ThreadPool::Run(std::int64_t count, std::int64_t bytes_each, void* context,
-                     void (*task)(void*, std::size_t)) {
+void ThreadPool::Run(Job job, std::int64_t count, std::int64_t bytes_each) {
   const DefaultFloatEnvironment environment;
-  const bool share =
-      threads_ > 1 && count > 1 &&
-      static_cast<double>(count) * static_cast<double>(bytes_each) >= kBytesWorthSharing;
-  if (share) {
-    std::call_once(started_, [&] {
-      // Near the system's limit, it leaves half to the application.
-      const int startable = CountStartableThreads(threads_ - 1);
-      pool_ = pthreadpool_create(1 + (startable == threads_ - 1 ? startable : startable / 2));
-    });
+  if (threads() == 1 || count == 1 ||
+      static_cast<double>(count) * static_cast<double>(bytes_each) < kBytesWorthSharing) {
+    for (std::int64_t i = 0; i < count; ++i) job.task(job.context, i);
+    return;
   }
-  Parallelize(share ? pool_ : nullptr, task, context, count);
+  const std::lock_guard lock(turn_);
+  if (!has_started_ && !StartWorkers(threads() - 1)) {
+    // At the system's limit, it leaves half to the application.
+    const int half = static_cast<int>(workers_.size()) / 2;
+    StopWorkers();
+    StartWorkers(half);
+  }
+  has_started_ = true;
+  for (; job.first < count; job.first += kMostSharedTasks) {
+    RunShared(job, std::min(count - job.first, kMostSharedTasks));
+  }
+}
+
+void ThreadPool::RunShared(const Job& job, std::int64_t count) {
+  job_ = job;
+  unfinished_.Set(static_cast<std::uint32_t>(count));
+  const std::int64_t sharers = std::ssize(workers_) + 1;
+  for (std::int64_t i = 0; i < sharers; ++i) {
+    shares_[i].Assign(count * i / sharers, count * (i + 1) / sharers);
+  }
+  jobs_.Add(1);
+  jobs_.Wake();
+  Help(0);
+  Spin(kFinishTime, [&] { return unfinished_.value() == 0; }, [] {});
+  while (const std::uint32_t left = unfinished_.value()) unfinished_.SleepWhile(left);
+}
+
+void ThreadPool::Help(int own) {
+  for (int step = 0; step < threads(); ++step) {
+    Share& share = shares_[(own + step) % threads()];
+    std::int64_t done = 0;
+    for (; const std::optional<std::int64_t> task = share.Take(/*from_front=*/step == 0); ++done) {
+      job_.task(job_.context, job_.first + *task);
+    }
+    if (done != 0 && unfinished_.Add(-done) == 0) return unfinished_.Wake();
+  }
+}
+
+bool ThreadPool::StartWorkers(int count) {
+  const auto work = [](void* pool) -> void* {
+    static_cast<ThreadPool*>(pool)->Work();
+    return nullptr;
+  };
+  workers_.reserve(count);
+  for (pthread_t worker = {}; std::ssize(workers_) < count; workers_.push_back(worker)) {
+    if (pthread_create(&worker, nullptr, work, this) != 0) return false;
+  }
+  return true;
+}
+
+void ThreadPool::StopWorkers() {
+  is_stopping_ = true;
+  jobs_.Add(1);
+  jobs_.Wake();
+  for (const pthread_t worker : workers_) pthread_join(worker, nullptr);
+  workers_.clear();
+  numbered_workers_ = 0;
+  is_stopping_ = false;
+}
+
+void ThreadPool::Work() {
+  const int own = ++numbered_workers_;
+  for (std::uint32_t seen = jobs_.value(); !is_stopping_; seen = jobs_.value()) {
+    Help(own);
+    // Yielding lets a thread with work have this core, and does so while this one holds no task.
+    Spin(kIdleTime, [&] { return jobs_.value() != seen; }, sched_yield);
+    jobs_.SleepWhile(seen);
+  }
 }
 
 }  // namespace nybble::cpu

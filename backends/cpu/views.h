@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 
+#include "absl/status/status.h"
 #include "backends/cpu/kernels.h"
 #include "nybble/tensor_view.h"
 
@@ -30,6 +31,13 @@ inline std::int64_t IdAt(const std::optional<TensorView>& ids, std::int64_t inde
 }
 
 inline bool InRange(std::int64_t id, std::int64_t count) { return id >= 0 && id < count; }
+
+// What the next wait reports of an operation's ids.
+inline absl::Status IdStatus(bool in_range) {
+  if (in_range) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      "an operation skipped an offset, an id, a place or a start that was out of range");
+}
 
 // With an `order`, value i belongs to column `order[first + i]`. Where that is padding, it is read
 // as zero and is not written.

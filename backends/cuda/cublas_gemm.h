@@ -14,11 +14,11 @@ struct cublasContext;
 
 namespace nybble::cuda {
 
-// Dense products through cuBLAS. Any thread may call it, with the device current; so must that be
-// for `Close`.
+// Dense products through cuBLAS, which is loaded for the first of them because it takes over 200
+// MB. Any thread may call it, with the device current; so must that be for `Close`.
 class CublasGemm {
  public:
-  // Empty if cuBLAS cannot take the types or the strides.
+  // Empty if cuBLAS cannot take the types or the strides, or is not installed.
   static std::optional<std::int64_t> ScratchBytes(const gpu::GemmArguments& gemm);
 
   absl::Status Run(const gpu::GemmArguments& gemm, std::span<std::byte> scratch, void* stream);

@@ -9,6 +9,7 @@
 #include "backends/cuda/cuda_status.h"
 #include "backends/cuda/launcher.h"
 #include "backends/cuda/plan_cache.h"
+#include "backends/cuda/targets.h"
 #include "backends/gpu/driver.h"
 #include "backends/gpu/runtime_vendor.h"
 #include "base/status.h"
@@ -100,9 +101,8 @@ class CudaVendor final : public gpu::RuntimeVendor<CudaApi> {
     return CublasGemm::ScratchBytes(gemm);
   }
 
-  absl::Status RunLibraryGemm(const gpu::GemmArguments& gemm, std::span<std::byte> scratch,
-                              void* stream) override {
-    return cublas_.Run(gemm, scratch, stream);
+  absl::Status RunLibraryGemm(const gpu::GemmArguments& gemm, const gpu::Target& target) override {
+    return cublas_.Run(gemm, target.scratch, target.stream);
   }
 
  private:
@@ -128,7 +128,7 @@ using cuda::Check;
 absl::StatusOr<int> CountDevices() {
   int driver = 0;
   if (cudaDriverGetVersion(&driver) == cudaSuccess && driver == 0) {
-    return Unavailable("no NVIDIA driver is installed");
+    return NotFound("no NVIDIA driver is installed");
   }
   int count = 0;
   const cudaError_t error = cudaGetDeviceCount(&count);
@@ -136,8 +136,9 @@ absl::StatusOr<int> CountDevices() {
     return Unavailable("the NVIDIA driver is for CUDA %d.%d, and this build needs %d.0",
                        driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
   }
-  if (error != cudaSuccess) return Unavailable("%s", Check(error, "counting devices").message());
-  return count;
+  if (error == cudaSuccess) return count;
+  return (error == cudaErrorNoDevice ? NotFound : Unavailable)(
+      "%s", Check(error, "counting devices").message());
 }
 
 absl::StatusOr<DeviceDescription> DescribeDevice(int index) {
@@ -147,7 +148,9 @@ absl::StatusOr<DeviceDescription> DescribeDevice(int index) {
   return DeviceDescription{.backend = "cuda",
                            .index = index,
                            .name = properties.name,
-                           .memory_bytes = static_cast<std::int64_t>(properties.totalGlobalMem)};
+                           .memory_bytes = static_cast<std::int64_t>(properties.totalGlobalMem),
+                           .status = cuda::CheckCompiledFor(
+                               10 * properties.major + properties.minor, NYBBLE_NVIDIA_TARGETS)};
 }
 
 absl::StatusOr<std::shared_ptr<Vendor>> OpenDevice(DeviceDescription description) {

@@ -87,7 +87,7 @@ gpu::Launch PrepareLaunch(const gpu::ProductRequest& request, const Chip& chip) 
   gpu::Launch launch = {.kernel = table.prepare,
                         .blocks = blocks,
                         .threads = gpu::RowThreads(columns, is_spread ? 1 : gpu::kMostHeldOctets),
-                        .is_dependent = true,
+                        .is_dependent = !request.weights_may_change,
                         .is_brief = blocks <= 4 * chip.multiprocessors};
   if (!product.HasWholeInputs() || !gpu::CanHold(columns, gpu::kMostHeldOctets)) return launch;
   const CommonTable::Held held =
@@ -152,12 +152,8 @@ absl::Status Launcher::Open(int device) {
   }
   // What counts is what the code was compiled for: a new chip may be running old PTX.
   cudaFuncAttributes compiled = {};
-  const cudaError_t error = cudaFuncGetAttributes(&compiled, MakeCommonTable().prepare);
-  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction) {
-    return Unavailable("this build has no code for sm_%d%d: add it to the option nvidia_targets",
-                       major, minor);
-  }
-  NYBBLE_RETURN_IF_ERROR(Check(error, "loading kernels"));
+  NYBBLE_RETURN_IF_ERROR(
+      Check(cudaFuncGetAttributes(&compiled, MakeCommonTable().prepare), "loading kernels"));
   chip_.has_mma = compiled.ptxVersion >= 80;
   has_dependent_launch_ = compiled.ptxVersion >= 90;
   chip_.has_wgmma = NYBBLE_HAS_SM_90A && major == 9 && minor == 0 && compiled.ptxVersion == 90;
@@ -221,11 +217,13 @@ absl::Status Launcher::Run(const Plan& plan, const gpu::ProductRequest& request,
   }
   product.is_simple = IsSimple(product);
   const Tile& tile = kTiles[plan.tile];
-  gpu::Launch launch = {.kernel = TableOf(product.weights.info.format).tiles[plan.tile],
-                        .blocks = plan.blocks,
-                        .threads = tile.threads(),
-                        .shared_bytes = plan.shared_bytes,
-                        .is_dependent = true};
+  gpu::Launch launch = {
+      .kernel = TableOf(product.weights.info.format).tiles[plan.tile],
+      .blocks = plan.blocks,
+      .threads = tile.threads(),
+      .shared_bytes = plan.shared_bytes,
+      // The pass over x has then waited for the weights.
+      .is_dependent = !request.weights_may_change || (plan.prepares && !request.is_prepared)};
   if (tile.family == Family::kFewRows) {
     const FewRowsArguments arguments = {
         .outputs = FewRowsOutputs::Of(product),

@@ -42,7 +42,6 @@ cuda_deps = [
   declare_dependency(compile_args: ['-isystem', cuda_root / 'include']),
   # Static, so that the application's own runtime can be another version and keeps its own errors.
   cpp.find_library('cudart_static', dirs: cuda_library_dirs, required: get_option('cuda')),
-  cpp.find_library('cublas', dirs: cuda_library_dirs, required: get_option('cuda')),
   cpp.find_library('rt'),
   dependency('dl'),
 ]
@@ -51,6 +50,10 @@ foreach dep : cuda_deps
     subdir_done()
   endif
 endforeach
+
+if not cpp.has_header('cublas_v2.h', dependencies: cuda_deps[0], required: get_option('cuda'))
+  subdir_done()
+endif
 
 nvcc_command = [nvcc, '-std=c++20', '-O3', '--expt-relaxed-constexpr', '-Xptxas=-v']
 # Kernels fuse only where they say so: decoding is then exact, and they all round alike.
@@ -93,7 +96,11 @@ cuda_plugin = {
     gpu_plugin_source,
     cuda_kernel_objects,
   ],
-  'cpp_args': '-DNYBBLE_HAS_SM_90A=@0@'.format('sm_90a' in get_option('nvidia_targets')),
+  'cpp_args': [
+    '-DNYBBLE_HAS_SM_90A=@0@'.format('sm_90a' in get_option('nvidia_targets')),
+    '-DNYBBLE_NVIDIA_TARGETS="@0@"'.format(','.join(get_option('nvidia_targets'))),
+    '-DNYBBLE_CUDA_ROOT="@0@"'.format(cuda_root),
+  ],
   'dependencies': [gpu_host_dep, cuda_deps],
   'link_with': cuda_planner_lib,
 }

@@ -24,6 +24,7 @@ struct RopeArguments {
   float magnitude;
   TensorView norm_weight;
   float epsilon;
+  DeferredFaults* faults;
   // For `RotateWholeHeads`: a head has 2^this threads, and a token this many blocks.
   int head_shift = 0;
   int token_blocks = 0;
@@ -33,6 +34,7 @@ inline constexpr int kMaxWholeHeadSize = 8 * kLanes;
 struct ArgMaxArguments {
   TensorView x;
   std::int32_t* ids;
+  bool require_finite;
 };
 
 // A softmax over some keys: its weights are 2^(score - largest), and they add up to `total`.
@@ -49,7 +51,7 @@ struct AttentionArguments {
   TensorView key_cache;
   TensorView value_cache;
   const std::int32_t* start;
-  IdFaults* faults;
+  DeferredFaults* faults;
   int head_size;
   int heads;
   int sharers;  // The query heads of one head of the caches.
@@ -95,6 +97,7 @@ struct AttentionKernels {
   const void* append;
   const void* attend_spans;
   const void* merge_spans;
+  const void* check_range;
   std::array<ForHeadSize, kTensorHeadSizes.size()> tensor = {};  // Null without tensor cores.
 };
 

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "backend/cache_range.h"
 #include "backends/gpu/attention_arguments.h"
 #include "base/arithmetic.h"
 #include "base/status.h"
@@ -115,16 +116,20 @@ absl::Status RunAttention(Vendor& vendor, const Attention& op, const Target& tar
       .kernel = plan.kernel, .blocks = plan.blocks, .threads = plan.threads, .is_dependent = true};
   NYBBLE_RETURN_IF_ERROR(plan.loops ? LaunchLooping(vendor, launch, &arguments, target.stream)
                                     : LaunchWhole(vendor, launch, &arguments, target.stream));
-  if (plan.splits == 1) return absl::OkStatus();
-  const std::int64_t threads = op.y.rows * op.y.columns / 8 * kLanes;
-  return LaunchWhole(vendor,
-                     {.kernel = kernels.merge_spans,
-                      .blocks = CeilDiv(threads, kBlockThreads),
-                      .is_dependent = true},
-                     &arguments, target.stream);
+  if (plan.splits > 1) {
+    const std::int64_t threads = op.y.rows * op.y.columns / 8 * kLanes;
+    const Launch merge = {.kernel = kernels.merge_spans,
+                          .blocks = CeilDiv(threads, kBlockThreads),
+                          .is_dependent = true};
+    NYBBLE_RETURN_IF_ERROR(LaunchWhole(vendor, merge, &arguments, target.stream));
+  }
+  if (!RoundsToCaches(op)) return absl::OkStatus();
+  return LaunchThreads(vendor, kernels.check_range, op.y.rows * kBlockThreads, &arguments,
+                       target.stream);
 }
 
-absl::Status RunRope(Vendor& vendor, const Rope& op, void* stream) {
+absl::Status RunRope(Vendor& vendor, const Rope& op, const Target& target) {
+  void* stream = target.stream;
   const int pairs = (op.rotated_size != 0 ? op.rotated_size : op.head_size) / 2;
   const Normalization norm = op.head_norm.value_or(Normalization{});
   RopeArguments arguments = {.x = op.x,
@@ -137,7 +142,8 @@ absl::Status RunRope(Vendor& vendor, const Rope& op, void* stream) {
                              .divisors = op.divisors.value_or(TensorView{}),
                              .magnitude = op.magnitude,
                              .norm_weight = norm.weight,
-                             .epsilon = norm.epsilon};
+                             .epsilon = norm.epsilon,
+                             .faults = target.faults};
   const AttentionKernels kernels = vendor.attention_kernels();
   const std::int64_t heads = op.y.columns / op.head_size;
   if (HasWholeHeads(arguments)) {
@@ -155,7 +161,7 @@ absl::Status RunRope(Vendor& vendor, const Rope& op, void* stream) {
 }
 
 absl::Status RunArgMax(Vendor& vendor, const ArgMax& op, void* stream) {
-  const ArgMaxArguments arguments = {op.x, Ids(op.ids)};
+  const ArgMaxArguments arguments = {op.x, Ids(op.ids), op.require_finite};
   const std::int64_t threads = RoundUp(CeilDiv(op.x.columns, 8), kLanes);
   return LaunchLooping(
       vendor,

@@ -17,7 +17,7 @@ absl::StatusOr<std::int64_t> AttentionScratchBytes(const Vendor& vendor, const A
 
 // The device is current.
 absl::Status RunAttention(Vendor& vendor, const Attention& op, const Target& target);
-absl::Status RunRope(Vendor& vendor, const Rope& op, void* stream);
+absl::Status RunRope(Vendor& vendor, const Rope& op, const Target& target);
 absl::Status RunArgMax(Vendor& vendor, const ArgMax& op, void* stream);
 
 }  // namespace nybble::gpu

@@ -90,7 +90,7 @@ absl::Status Dispatcher::Run(const Operation& operation, const Target& target) c
   if (const auto* op = operation.As<Dequantize>()) return RunDequantize(*op, target);
   if (const auto* op = operation.As<Copy>()) return RunCopy(*op, target.stream);
   if (const auto* op = operation.As<Fill>()) return RunFill(*op, target.stream);
-  if (const auto* op = operation.As<Rope>()) return RunRope(vendor_, *op, target.stream);
+  if (const auto* op = operation.As<Rope>()) return RunRope(vendor_, *op, target);
   if (const auto* op = operation.As<Attention>()) return RunAttention(vendor_, *op, target);
   if (const auto* op = operation.As<ArgMax>()) return RunArgMax(vendor_, *op, target.stream);
   return RunLayerOperation(vendor_, operation, target);
@@ -107,9 +107,7 @@ absl::Status Dispatcher::RunProduct(const Operation& product, const Target& targ
 
 absl::Status Dispatcher::RunGemm(const Gemm& op, const Target& target) const {
   const GemmArguments arguments = {op.a, op.b, op.c, op.accumulate};
-  if (vendor_.LibraryGemmScratch(arguments)) {
-    return vendor_.RunLibraryGemm(arguments, target.scratch, target.stream);
-  }
+  if (vendor_.LibraryGemmScratch(arguments)) return vendor_.RunLibraryGemm(arguments, target);
   return LaunchLooping(vendor_,
                        {.kernel = vendor_.common_kernels().gemm,
                         .blocks = CeilDiv(op.c.rows, kGemmTile) * CeilDiv(op.c.columns, kGemmTile)},

@@ -11,9 +11,10 @@
 
 namespace nybble::gpu::driver {
 
-// Unavailable, with the reason, if there is no driver or no device.
+// NotFound if there is no driver or no device, and Unavailable if those that there are do not work.
 absl::StatusOr<int> CountDevices();
-// Of a device that exists. It creates no context there.
+// Of a device that exists. It creates no context there. Its status says if the build has no code
+// for it.
 absl::StatusOr<DeviceDescription> DescribeDevice(int index);
 absl::StatusOr<std::shared_ptr<Vendor>> OpenDevice(DeviceDescription description);
 

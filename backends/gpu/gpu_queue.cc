@@ -5,26 +5,30 @@
 #include <utility>
 #include <vector>
 
+#include "backend/cache_range.h"
 #include "base/status.h"
 
 namespace nybble::gpu {
 namespace {
 
-using Faults = std::shared_ptr<IdFaults>;
+using Faults = std::shared_ptr<DeferredFaults>;
 
 absl::Status TakeFaults(const std::vector<Faults>& watched) {
-  bool bad_offsets = false;
-  bool bad_id = false;
-  for (const Faults& faults : watched) {
-    bad_offsets |= std::atomic_ref(faults->bad_offsets).exchange(0) != 0;
-    bad_id |= std::atomic_ref(faults->bad_id).exchange(0) != 0;
+  constexpr std::pair<std::uint32_t DeferredFaults::*, const char*> kMessages[] = {
+      {&DeferredFaults::bad_offsets,
+       "an earlier operation's offsets were out of range or order, and were clamped"},
+      {&DeferredFaults::bad_id, "an earlier operation skipped an id that was out of range"},
+      {&DeferredFaults::cache_range, kCacheRangeMessage},
+      {&DeferredFaults::norm_overflow, "a norm's values were so large that their squares pass f32"},
+  };
+  absl::Status status;
+  for (const auto& [flag, message] : kMessages) {
+    for (const Faults& faults : watched) {
+      if (std::atomic_ref((*faults).*flag).exchange(0) == 0) continue;
+      status.Update(absl::InvalidArgumentError(message));
+    }
   }
-  if (bad_offsets) {
-    return InvalidArgument(
-        "an earlier operation's offsets were out of range or order, and were clamped");
-  }
-  if (bad_id) return InvalidArgument("an earlier operation skipped an id that was out of range");
-  return absl::OkStatus();
+  return status;
 }
 
 // The vendor's thread may not call its runtime, so this is destroyed later, on one of ours: the
@@ -68,6 +72,7 @@ class GpuEvent final : public QueueEvent {
 struct GpuGraph final : QueueGraph {
   Faults faults;                                // Of the queue that captured it.
   std::shared_ptr<const HostCalls> host_calls;  // Null if there are none.
+  Handle library_state;
   Handle graph;
 };
 
@@ -89,7 +94,8 @@ class GpuQueue final : public Queue {
       if (const auto* op = operation.As<Download>())
         return Transfer(op->to.data(), op->from, op->to);
       if (const auto* op = operation.As<HostFunction>()) return CallOnHost(*op);
-      return dispatcher_.Run(operation, {stream(), own_faults().get(), scratch.bytes});
+      return dispatcher_.Run(operation,
+                             {stream(), own_faults().get(), scratch.bytes, &library_state_});
     });
   }
 
@@ -129,6 +135,7 @@ class GpuQueue final : public Queue {
     if (!captured.ok()) return captured.status();
     auto graph = std::make_unique<GpuGraph>();
     graph->faults = own_faults();
+    graph->library_state = library_state_;
     if (!calls.empty()) graph->host_calls = std::make_shared<HostCalls>(std::move(calls));
     graph->graph = *std::move(captured);
     return graph;
@@ -181,6 +188,7 @@ class GpuQueue final : public Queue {
   Vendor& vendor_;
   const Dispatcher& dispatcher_;
   const Handle stream_;
+  Handle library_state_;
   const bool is_adopted_;
   mutable std::atomic<bool> is_handle_known_ = false;
   bool is_capturing_ = false;
@@ -199,14 +207,14 @@ absl::StatusOr<std::unique_ptr<Queue>> CreateGpuQueue(Vendor& vendor, const Disp
                                                       const StreamOptions& options) {
   return OnDevice(vendor, [&]() -> absl::StatusOr<std::unique_ptr<Queue>> {
     NYBBLE_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> memory,
-                            vendor.Allocate(sizeof(IdFaults), MemoryKind::kPinned));
+                            vendor.Allocate(sizeof(DeferredFaults), MemoryKind::kPinned));
     Handle stream(Handle(), options.adopt.value_or(nullptr));  // Owns nothing.
     if (!options.adopt) {
       NYBBLE_ASSIGN_OR_RETURN(stream, vendor.CreateStream());
     }
     return std::make_unique<GpuQueue>(vendor, dispatcher, std::move(stream),
                                       options.adopt.has_value(),
-                                      Faults(memory, new (memory.get()) IdFaults{}));
+                                      Faults(memory, new (memory.get()) DeferredFaults{}));
   });
 }
 

@@ -21,10 +21,12 @@ inline bool IsWholeVectors(const TensorView& view) {
          reinterpret_cast<std::uintptr_t>(view.data) % 16 == 0 && (view.rows == 1 || has_pitch);
 }
 
-// Pinned memory where kernels note what they skipped, for the next wait to report.
-struct IdFaults {
+// Pinned memory where kernels note what went wrong, for the next wait to report.
+struct DeferredFaults {
   std::uint32_t bad_offsets;
   std::uint32_t bad_id;
+  std::uint32_t cache_range;
+  std::uint32_t norm_overflow;
 };
 
 // Which rows each expert serves. A dense product is one expert with no arrays.
@@ -37,7 +39,7 @@ struct Routing {
   int experts = 1;
   int stack_size = 1;
   std::int64_t source_row_count = 0;
-  IdFaults* faults = nullptr;
+  DeferredFaults* faults = nullptr;
 
   // Kernels take an expert's slots a batch at a time. Expert e's batches are numbered from
   // offsets[e] / size + e, which needs no sum over the experts, and leaves a few numbers unused.
@@ -111,7 +113,7 @@ struct DequantizeArguments {
   PackedMatrix weights;
   const std::int32_t* input_order;
   const std::int32_t* rows;
-  IdFaults* faults;
+  DeferredFaults* faults;
   TensorView y;
 };
 
@@ -138,6 +140,7 @@ struct NormArguments {
   TensorView residual;
   TensorView y;
   float epsilon;
+  DeferredFaults* faults;
 };
 
 // y = activation(a) * b, or a + b.
@@ -166,7 +169,7 @@ struct RouteArguments {
   std::int32_t* offsets = nullptr;
   std::int32_t* source_rows = nullptr;
   std::int32_t* destination_rows = nullptr;
-  IdFaults* faults = nullptr;
+  DeferredFaults* faults = nullptr;
 };
 
 struct ReadArguments {

@@ -22,13 +22,6 @@ inline constexpr std::int64_t kMaxRows = std::int64_t{1} << 30;
 // AMD counts a grid's threads, and not its blocks, in 32 bits.
 inline constexpr std::int64_t kMaxGridThreads = std::int64_t{1} << 31;
 
-// Where work goes, and what it may use.
-struct Target {
-  void* stream;
-  IdFaults* faults;
-  std::span<std::byte> scratch;
-};
-
 inline std::int32_t* Ids(const std::optional<TensorView>& view) {
   return view ? static_cast<std::int32_t*>(view->data) : nullptr;
 }

@@ -32,9 +32,10 @@ absl::Status RunPairs(Vendor& vendor, PairArguments pairs, void* stream) {
                      &pairs, stream);
 }
 
-absl::Status RunNorm(Vendor& vendor, const RmsNorm& op, void* stream) {
-  const NormArguments arguments = {op.x, op.weight, op.residual.value_or(TensorView{}), op.y,
-                                   op.epsilon};
+absl::Status RunNorm(Vendor& vendor, const RmsNorm& op, const Target& target) {
+  void* stream = target.stream;
+  const NormArguments arguments = {op.x, op.weight,  op.residual.value_or(TensorView{}),
+                                   op.y, op.epsilon, target.faults};
   const CommonKernels kernels = vendor.common_kernels();
   const auto launch = [&](const void* kernel, int octets_each) {
     return Launch{.kernel = kernel,
@@ -110,7 +111,7 @@ absl::StatusOr<std::int64_t> LayerScratchBytes(const Operation& operation) {
 }
 
 absl::Status RunLayerOperation(Vendor& vendor, const Operation& operation, const Target& target) {
-  if (const auto* op = operation.As<RmsNorm>()) return RunNorm(vendor, *op, target.stream);
+  if (const auto* op = operation.As<RmsNorm>()) return RunNorm(vendor, *op, target);
   if (const auto* op = operation.As<GatedActivation>()) {
     return RunPairs(vendor,
                     {op->gate_values(), op->up_values(), op->y, /*adds=*/false, op->activation},

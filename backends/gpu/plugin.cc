@@ -29,6 +29,7 @@ absl::StatusOr<std::unique_ptr<ComputeBackend>> Create(int index,
   if (index >= count)
     return Unavailable("there is no device %d: this machine has %d", index, count);
   NYBBLE_ASSIGN_OR_RETURN(DeviceDescription description, driver::DescribeDevice(index));
+  NYBBLE_RETURN_IF_ERROR(description.status);
   NYBBLE_ASSIGN_OR_RETURN(std::shared_ptr<Vendor> vendor,
                           driver::OpenDevice(std::move(description)));
   return MakeBackend(MakeGpuDevice(std::move(vendor)));

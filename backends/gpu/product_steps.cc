@@ -20,7 +20,8 @@ ProductRequest RequestOf(const Op& op, const Weights& weights, const Routing& ro
                       .input_scale = op.input_scale.value_or(TensorView{}),
                       .input_order = weights.storage().input_order},
           .batch_invariant = op.batch_invariant,
-          .precision = op.precision};
+          .precision = op.precision,
+          .weights_may_change = !weights.storage().is_constant};
 }
 
 // The product as one kernel takes it, if its gate's tiles are like its weights'. An empty `gate`
@@ -98,12 +99,12 @@ absl::Status ProductSteps::AddProjections(const MultiLinear& op) {
 
 absl::Status ProductSteps::AddGated(ProductRequest request, const Weights& gate) {
   Product& product = request.product;
+  request.weights_may_change |= !gate.empty() && !gate.storage().is_constant;
   const std::optional<Product> fused = WithGate(product, gate);
   if (fused && product.routing.slots != 0) {
-    const ProductRequest whole = {.product = *fused,
-                                  .batch_invariant = request.batch_invariant,
-                                  .forced = forced_,
-                                  .precision = request.precision};
+    ProductRequest whole = request;
+    whole.product = *fused;
+    whole.forced = forced_;
     if (const std::optional<ProductChoice> choice = vendor_->ChooseTunedKernel(whole)) {
       steps_.push_back({whole, *choice});
       return absl::OkStatus();

@@ -18,8 +18,8 @@
 
 #include "backends/gpu/packed_layout.h"
 #include "base/arithmetic.h"
-#include "formats/blocks.h"
 #include "base/half.h"
+#include "formats/blocks.h"
 #include "formats/rows.h"
 #include "nybble/format.h"
 

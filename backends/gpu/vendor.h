@@ -36,6 +36,16 @@ struct Launch {
   bool is_brief = false;
 };
 
+// Where work goes, and what it may use.
+struct Target {
+  void* stream;
+  DeferredFaults* faults;
+  std::span<std::byte> scratch;
+  // What the vendor's library keeps for this stream. It starts empty, and lives as long as the
+  // stream and its graphs.
+  Handle* library_state;
+};
+
 // A product for the vendor's own kernels to consider.
 struct ProductRequest {
   Product product;
@@ -44,6 +54,8 @@ struct ProductRequest {
   // The last product had the same input, and left it prepared in the same scratch.
   bool is_prepared = false;
   Precision precision = Precision::kDefault;
+  // Earlier work may be writing the weights, so nothing may start before that has ended.
+  bool weights_may_change = true;
 };
 
 struct ProductChoice {
@@ -105,8 +117,7 @@ class Vendor {
   virtual absl::Status RunTunedKernel(const ProductRequest& request, std::span<std::byte> scratch,
                                       void* stream) = 0;
   virtual std::optional<std::int64_t> LibraryGemmScratch(const GemmArguments& gemm) const = 0;
-  virtual absl::Status RunLibraryGemm(const GemmArguments& gemm, std::span<std::byte> scratch,
-                                      void* stream) = 0;
+  virtual absl::Status RunLibraryGemm(const GemmArguments& gemm, const Target& target) = 0;
 
   // The sonames of its library with NCCL's interface, if it has one. It needs no `Enter`.
   virtual std::vector<std::string> CollectiveLibraries() const { return {}; }

@@ -24,10 +24,6 @@ class HipVendor final : public gpu::FloatVendor<HipApi> {
   HipVendor(DeviceDescription description, int multiprocessors)
       : description_(std::move(description)), multiprocessors_(multiprocessors) {}
 
-  ~HipVendor() override {
-    Release([&] { hipblas_.Close(); });
-  }
-
   absl::StatusOr<ThreadState> Enter() override {
     ThreadState earlier;
     NYBBLE_RETURN_IF_ERROR(HipApi::Check(hipGetDevice(&earlier.device), "finding the device"));
@@ -61,18 +57,22 @@ class HipVendor final : public gpu::FloatVendor<HipApi> {
   }
 
   std::optional<std::int64_t> LibraryGemmScratch(const gpu::GemmArguments& gemm) const override {
-    return HipblasGemm::CanRun(gemm) ? std::optional(0) : std::nullopt;
+    return CanRunOnHipblas(gemm) ? std::optional(0) : std::nullopt;
   }
 
-  absl::Status RunLibraryGemm(const gpu::GemmArguments& gemm, std::span<std::byte> /*scratch*/,
-                              void* stream) override {
-    return hipblas_.Run(gemm, stream);
+  // A handle's workspace serves one product at a time, so streams cannot share one.
+  absl::Status RunLibraryGemm(const gpu::GemmArguments& gemm, const gpu::Target& target) override {
+    gpu::Handle& handle = *target.library_state;
+    if (handle == nullptr) {
+      NYBBLE_ASSIGN_OR_RETURN(void* created, CreateHipblasHandle(target.stream));
+      handle = OwnWith(created, DestroyHipblasHandle);
+    }
+    return RunOnHipblas(handle.get(), gemm);
   }
 
  private:
   const DeviceDescription description_;
   const int multiprocessors_;
-  HipblasGemm hipblas_;
 };
 
 }  // namespace
@@ -82,24 +82,30 @@ namespace nybble::gpu::driver {
 
 absl::StatusOr<int> CountDevices() {
   int count = 0;
-  const absl::Status status = hip::HipApi::Check(hipGetDeviceCount(&count), "counting devices");
-  if (!status.ok()) return Unavailable("%s", status.message());
-  return count;
+  const hipError_t error = hipGetDeviceCount(&count);
+  if (error == hipSuccess) return count;
+  // HIP's runtime gives the last two as well on a machine with no GPU of its own.
+  const bool is_absent = error == hipErrorNoDevice || error == hipErrorInvalidDevice ||
+                         error == hipErrorInsufficientDriver;
+  return (is_absent ? NotFound : Unavailable)(
+      "%s", hip::HipApi::Check(error, "counting devices").message());
 }
 
 absl::StatusOr<DeviceDescription> DescribeDevice(int index) {
   NYBBLE_ASSIGN_OR_RETURN(const hipDeviceProp_t properties, hip::PropertiesOf(index));
-  return DeviceDescription{.backend = "hip",
-                           .index = index,
-                           .name = properties.name,
-                           .memory_bytes = static_cast<std::int64_t>(properties.totalGlobalMem)};
+  DeviceDescription description = {
+      .backend = "hip",
+      .index = index,
+      .name = properties.name,
+      .memory_bytes = static_cast<std::int64_t>(properties.totalGlobalMem)};
+#ifdef __HIP_PLATFORM_AMD__
+  description.status = hip::CheckCompiledFor(properties.gcnArchName, NYBBLE_HIP_TARGETS);
+#endif
+  return description;
 }
 
 absl::StatusOr<std::shared_ptr<Vendor>> OpenDevice(DeviceDescription description) {
   NYBBLE_ASSIGN_OR_RETURN(const hipDeviceProp_t properties, hip::PropertiesOf(description.index));
-#ifdef __HIP_PLATFORM_AMD__
-  NYBBLE_RETURN_IF_ERROR(hip::CheckCompiledFor(properties.gcnArchName, NYBBLE_HIP_TARGETS));
-#endif
   return std::make_shared<hip::HipVendor>(std::move(description), properties.multiProcessorCount);
 }
 

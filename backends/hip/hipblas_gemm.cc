@@ -28,30 +28,32 @@ hipblasOperation_t OperationOf(const gpu::BlasCall::Operand& operand) {
 
 }  // namespace
 
-bool HipblasGemm::CanRun(const gpu::GemmArguments& gemm) {
+bool CanRunOnHipblas(const gpu::GemmArguments& gemm) {
   return gpu::BlasCall::For(gemm).has_value();
 }
 
-absl::Status HipblasGemm::Run(const gpu::GemmArguments& gemm, void* stream) {
+absl::StatusOr<void*> CreateHipblasHandle(void* stream) {
+  hipblasHandle_t handle = nullptr;
+  NYBBLE_RETURN_IF_ERROR(Check(hipblasCreate(&handle)));
+  absl::Status status = Check(hipblasSetAtomicsMode(handle, HIPBLAS_ATOMICS_NOT_ALLOWED));
+  status.Update(Check(hipblasSetStream(handle, static_cast<hipStream_t>(stream))));
+  if (status.ok()) return handle;
+  hipblasDestroy(handle);
+  return status;
+}
+
+void DestroyHipblasHandle(void* handle) { hipblasDestroy(handle); }
+
+absl::Status RunOnHipblas(void* handle, const gpu::GemmArguments& gemm) {
   const std::optional<gpu::BlasCall> call = gpu::BlasCall::For(gemm);
   if (!call) return Unimplemented("hipBLAS cannot take these types and strides");
   const auto& [a, b, c] = *call;
-  const std::lock_guard lock(mutex_);
-  if (handle_ == nullptr) NYBBLE_RETURN_IF_ERROR(Check(hipblasCreate(&handle_)));
-  NYBBLE_RETURN_IF_ERROR(Check(hipblasSetAtomicsMode(handle_, HIPBLAS_ATOMICS_NOT_ALLOWED)));
-  NYBBLE_RETURN_IF_ERROR(Check(hipblasSetStream(handle_, static_cast<hipStream_t>(stream))));
   const float alpha = 1;
   const float beta = gemm.accumulate ? 1 : 0;
-  return Check(hipblasGemmEx(handle_, OperationOf(a), OperationOf(b), call->m(), call->n(),
+  return Check(hipblasGemmEx(handle, OperationOf(a), OperationOf(b), call->m(), call->n(),
                              call->k(), &alpha, a.view.data, TypeOf(a), a.pitch, b.view.data,
                              TypeOf(b), b.pitch, &beta, c.view.data, TypeOf(c), c.pitch,
                              HIPBLAS_COMPUTE_32F, HIPBLAS_GEMM_DEFAULT));
-}
-
-void HipblasGemm::Close() {
-  const std::lock_guard lock(mutex_);
-  if (handle_ != nullptr) hipblasDestroy(handle_);
-  handle_ = nullptr;
 }
 
 }  // namespace nybble::hip
@@ -60,13 +62,17 @@ void HipblasGemm::Close() {
 
 namespace nybble::hip {
 
-bool HipblasGemm::CanRun(const gpu::GemmArguments& /*gemm*/) { return false; }
+bool CanRunOnHipblas(const gpu::GemmArguments& /*gemm*/) { return false; }
 
-absl::Status HipblasGemm::Run(const gpu::GemmArguments& /*gemm*/, void* /*stream*/) {
+absl::StatusOr<void*> CreateHipblasHandle(void* /*stream*/) {
   return Unimplemented("this build has no hipBLAS");
 }
 
-void HipblasGemm::Close() {}
+void DestroyHipblasHandle(void* /*handle*/) {}
+
+absl::Status RunOnHipblas(void* /*handle*/, const gpu::GemmArguments& /*gemm*/) {
+  return Unimplemented("this build has no hipBLAS");
+}
 
 }  // namespace nybble::hip
 

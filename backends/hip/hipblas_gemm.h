@@ -1,27 +1,22 @@
+// Dense products through hipBLAS. The device must be current.
+
 #ifndef NYBBLE_BACKENDS_HIP_HIPBLAS_GEMM_H_
 #define NYBBLE_BACKENDS_HIP_HIPBLAS_GEMM_H_
 
-#include <mutex>
-
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "backends/gpu/kernel_arguments.h"
 
 namespace nybble::hip {
 
-// Dense products through hipBLAS, which keeps its own workspace. Any thread may call it, with the
-// device current; so must that be for `Close`.
-class HipblasGemm {
- public:
-  // Always false in a build without hipBLAS.
-  static bool CanRun(const gpu::GemmArguments& gemm);
+// Always false in a build without hipBLAS.
+bool CanRunOnHipblas(const gpu::GemmArguments& gemm);
 
-  absl::Status Run(const gpu::GemmArguments& gemm, void* stream);
-  void Close();
+// A handle queues its work on `stream`, and has a workspace of its own.
+absl::StatusOr<void*> CreateHipblasHandle(void* stream);
+void DestroyHipblasHandle(void* handle);
 
- private:
-  std::mutex mutex_;
-  void* handle_ = nullptr;  // Created at first use, which takes a while.
-};
+absl::Status RunOnHipblas(void* handle, const gpu::GemmArguments& gemm);
 
 }  // namespace nybble::hip
 

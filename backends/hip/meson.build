@@ -15,12 +15,8 @@ if get_option('hip_platform') == 'amd'
   if not hipcc.found()
     subdir_done()
   endif
-  hip_deps = [cpp.find_library('amdhip64', dirs: rocm_path / 'lib', required: hip_option)]
-  if not hip_deps[0].found()
-    subdir_done()
-  endif
   hip_args += '-D__HIP_PLATFORM_AMD__'
-  hip_command = [hipcc, '-std=c++20', '-O3', '-fPIC', '-fvisibility=hidden', kernel_includes]
+  hip_command = [hipcc.full_path(), '-std=c++20', '-O3', '-fPIC', '-fvisibility=hidden', kernel_includes]
   # Kernels fuse only where they say so. Pairing their multiply-adds costs registers, and spills.
   hip_command += ['-ffp-contract=off', '-fno-slp-vectorize']
   hip_command += ['-Rpass-analysis=kernel-resource-usage', '-fno-caret-diagnostics']
@@ -28,6 +24,25 @@ if get_option('hip_platform') == 'amd'
   foreach target : get_option('hip_targets')
     hip_command += '--offload-arch=' + target
   endforeach
+  # Debian's hipcc, for one, is installed with other things and cannot compile for these chips.
+  hipcc_trial = run_command(
+    ['env', '-C', meson.global_build_root(), hip_command, '-include', 'hip/hip_runtime.h'],
+    ['-x', 'hip', '-c', '/dev/null', '-o', meson.current_build_dir() / 'hipcc_trial.o'],
+    check: false,
+  )
+  if hipcc_trial.returncode() != 0
+    hipcc_fault = '@0@ cannot compile an empty file for @1@; meson-logs/meson-log.txt has its message'.format(
+      hipcc.full_path(),
+      ','.join(get_option('hip_targets')),
+    )
+    hip_option.require(false, error_message: hipcc_fault)
+    warning('Building without HIP: ' + hipcc_fault)
+    subdir_done()
+  endif
+  hip_deps = [cpp.find_library('amdhip64', dirs: rocm_path / 'lib', required: hip_option)]
+  if not hip_deps[0].found()
+    subdir_done()
+  endif
   hipblas = cpp.find_library('hipblas', dirs: rocm_path / 'lib', required: false)
   has_hipblas = hipblas.found() and cpp.has_header('hipblas/hipblas.h', args: hip_args)
   has_hipblas = has_hipblas and cpp.compute_int('HIP_VERSION_MAJOR', kwargs: hip_version) >= 6

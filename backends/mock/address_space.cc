@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <iterator>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "base/status.h"
@@ -11,9 +12,16 @@ namespace nybble::mock {
 namespace {
 
 // Unused addresses after each allocation, so that a view past its end does not land in the next.
-constexpr std::int64_t kGapBytes = 1 << 20;
+// It is as much as a device has memory.
+constexpr std::int64_t kGapBytes = std::int64_t{16} << 30;
 constexpr std::size_t kMaxRecentlyFreed = 4096;
 constexpr std::int64_t kMaxFreedPinnedBytes = 64 << 20;
+
+// The addresses that belong to an allocation.
+std::uintptr_t Reach(const Allocation& allocation) {
+  if (allocation.kind == MemoryKind::kPinned) return allocation.bytes;
+  return RoundUp(allocation.bytes, Buffer::kAlignment) + kGapBytes;
+}
 
 }  // namespace
 
@@ -29,14 +37,29 @@ AddressSpace& AddressSpace::Instance() {
   return *instance;
 }
 
+// At the end it starts again, and passes over those that are still known.
+absl::StatusOr<std::uintptr_t> AddressSpace::TakeAddresses(std::uintptr_t length) {
+  for (int rounds = 0; rounds < 2;) {
+    if (length > kEndAddress - next_address_) {
+      next_address_ = kFirstAddress;
+      ++rounds;
+      continue;
+    }
+    const auto after = allocations_.lower_bound(next_address_ + length);
+    const Allocation* last =
+        after != allocations_.begin() ? std::prev(after)->second.get() : nullptr;
+    const std::uintptr_t end = last != nullptr ? last->address + Reach(*last) : 0;
+    if (end <= next_address_) return std::exchange(next_address_, next_address_ + length);
+    next_address_ = end;
+  }
+  return ResourceExhausted("out of mock addresses");
+}
+
 absl::Status AddressSpace::Add(const std::shared_ptr<Allocation>& allocation) {
   if (allocation->kind == MemoryKind::kPinned) {
     allocation->address = reinterpret_cast<std::uintptr_t>(allocation->storage.get());
   } else {
-    const std::uintptr_t length = RoundUp(allocation->bytes, Buffer::kAlignment) + kGapBytes;
-    if (length > kEndAddress - next_address_) return ResourceExhausted("out of mock addresses");
-    allocation->address = next_address_;
-    next_address_ += length;
+    NYBBLE_ASSIGN_OR_RETURN(allocation->address, TakeAddresses(Reach(*allocation)));
   }
   std::memset(allocation->storage.get(), kPoison, allocation->bytes);
   allocations_[allocation->address] = allocation;
@@ -65,9 +88,7 @@ std::shared_ptr<Allocation> AddressSpace::Find(std::uintptr_t address) const {
   const auto after = allocations_.upper_bound(address);
   if (after == allocations_.begin()) return nullptr;
   const std::shared_ptr<Allocation>& allocation = std::prev(after)->second;
-  const std::uintptr_t reach =
-      allocation->bytes + (allocation->kind == MemoryKind::kDevice ? kGapBytes : 0);
-  return address - allocation->address < reach ? allocation : nullptr;
+  return address - allocation->address < Reach(*allocation) ? allocation : nullptr;
 }
 
 absl::StatusOr<std::shared_ptr<Allocation>> AddressSpace::Resolve(const Operand& operand,

@@ -1,6 +1,6 @@
 // The memory of all mock devices. A device address is one that no process can read and that is
-// never used again; it stands for storage on the heap. Pinned memory is at its storage's own
-// address.
+// not used again for millions of allocations; it stands for storage on the heap. Pinned memory is
+// at its storage's own address.
 
 #ifndef NYBBLE_BACKENDS_MOCK_ADDRESS_SPACE_H_
 #define NYBBLE_BACKENDS_MOCK_ADDRESS_SPACE_H_
@@ -53,9 +53,10 @@ class AddressSpace {
 
  private:
   // Bits that no user address has, on x86-64 and on ARM, which ignores the top byte.
-  static constexpr std::uintptr_t kFirstAddress = std::uintptr_t{0xF0} << 48;
+  static constexpr std::uintptr_t kFirstAddress = std::uintptr_t{1} << 52;
   static constexpr std::uintptr_t kEndAddress = std::uintptr_t{1} << 56;
 
+  absl::StatusOr<std::uintptr_t> TakeAddresses(std::uintptr_t length);
   std::shared_ptr<Allocation> Find(std::uintptr_t address) const;
 
   std::map<std::uintptr_t, std::shared_ptr<Allocation>> allocations_;

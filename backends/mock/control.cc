@@ -40,6 +40,15 @@ bool Matches(const testing::Fault& fault, const MockCall& call) {
          });
 }
 
+// " Run Linear \"ffn\""
+std::string DescribeMatch(const testing::Fault& fault) {
+  std::string text;
+  if (fault.call) absl::StrAppendFormat(&text, " %s", CallName(*fault.call));
+  if (fault.operation) absl::StrAppendFormat(&text, " %s", OperationName(*fault.operation));
+  if (fault.weights_name) absl::StrAppendFormat(&text, " \"%s\"", *fault.weights_name);
+  return text.empty() ? " any call" : text;
+}
+
 }  // namespace
 
 std::string Describe(const MockCall& call) {
@@ -107,7 +116,14 @@ std::vector<MockCall> Control::Calls() const {
 
 std::vector<absl::Status> Control::Mistakes() const {
   const auto lock = Lock();
-  return mistakes_;
+  std::vector<absl::Status> mistakes = mistakes_;
+  for (const auto& [fault, matches] : faults_) {
+    if (matches >= std::max<std::int64_t>(fault.nth, 1)) continue;
+    mistakes.push_back(FailedPrecondition(
+        "a fault has not fired: it waits for match %d of%s, and there have been %d", fault.nth,
+        DescribeMatch(fault), matches));
+  }
+  return mistakes;
 }
 
 void Control::ClearLog() {

@@ -4,8 +4,10 @@ core_sources += files(
   'communicator.cc',
   'control.cc',
   'group.cc',
+  'host_watch.cc',
   'mock_backend.cc',
   'operands.cc',
+  'operation_checks.cc',
   'queue.cc',
   'timeline.cc',
 )

@@ -117,7 +117,10 @@ std::string DescribeWeights(const Weights& weights) {
 }  // namespace
 
 Operand BytesOperand(std::string_view name, const void* data, std::int64_t bytes, bool written) {
-  return {name, {const_cast<void*>(data), DType::kU8, 1, bytes}, written};
+  return {.name = name,
+          .view = {const_cast<void*>(data), DType::kU8, 1, bytes},
+          .written = written,
+          .is_raw = true};
 }
 
 Operand WeightsOperand(const Weights& weights) {

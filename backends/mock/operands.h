@@ -19,6 +19,7 @@ struct Operand {
   TensorView view;
   bool written = false;
   bool on_host = false;  // The host's side of a transfer, which need not be pinned.
+  bool is_raw = false;   // It is bytes, and no view of the operation's.
 };
 
 Operand BytesOperand(std::string_view name, const void* data, std::int64_t bytes, bool written);

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backends/mock/lock.h"
+#include "backends/mock/operation_checks.h"
 #include "base/arithmetic.h"
 #include "base/status.h"
 
@@ -18,6 +19,7 @@ absl::Status RunOnCpu(const Operation& operation, const std::shared_ptr<Device>&
   const Operation relocated = Relocate(
       operation, [](const void* address) { return AddressSpace::Instance().Translate(address); },
       cpu);
+  NYBBLE_RETURN_IF_ERROR(CheckDestinationsDiffer(relocated));
   NYBBLE_ASSIGN_OR_RETURN(const std::int64_t scratch_bytes, cpu->Plan(relocated));
   std::shared_ptr<std::byte> scratch;
   if (scratch_bytes != 0) {
@@ -168,6 +170,9 @@ class MockQueue final : public Queue {
       operands.push_back(BytesOperand("the scratch", used.data(), std::ssize(used), true));
     }
     NYBBLE_ASSIGN_OR_RETURN(work.accesses, Resolve(operands, control()));
+    NYBBLE_RETURN_IF_ERROR(CheckRawBytesApart(operands));
+    // It still runs, as it does on the CPU backend.
+    control().Report(work.call, CheckHostCanReach(operation, work.accesses)).IgnoreError();
     const auto is_pageable = [](const Access& access) { return access.allocation == nullptr; };
     const bool pageable = std::ranges::any_of(work.accesses, is_pageable);
     if (pageable && timeline_->captured) {

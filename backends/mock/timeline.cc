@@ -1,10 +1,8 @@
 #include "backends/mock/timeline.h"
 
 #include <algorithm>
-#include <string_view>
 #include <utility>
 
-#include "backend/overlap.h"
 #include "backends/mock/lock.h"
 #include "base/status.h"
 
@@ -19,37 +17,6 @@ std::map<std::int64_t, Timeline*>& AllTimelines() {
 std::int64_t NewTimelineId() {
   static std::int64_t last_id = 0;
   return ++last_id;
-}
-
-bool IsPinned(const Access& access) {
-  return access.allocation != nullptr && access.allocation->kind == MemoryKind::kPinned;
-}
-
-// Of the elements of a view in host memory.
-std::size_t HashOf(const TensorView& view) {
-  const std::int64_t run = view.column_stride == 1 ? view.columns : 1;
-  std::size_t hash = 0;
-  for (std::int64_t row = 0; row < view.rows; ++row) {
-    for (std::int64_t column = 0; column < view.columns; column += run) {
-      const std::string_view bytes(static_cast<const char*>(view.Address(row, column)),
-                                   run * SizeOf(view.dtype));
-      hash = hash * 31 + std::hash<std::string_view>()(bytes);
-    }
-  }
-  return hash;
-}
-
-absl::Status CheckApart(const Work& work, const Work& queued, std::string_view device) {
-  const auto verb = [](const Access& access) { return access.written ? "writing" : "reading"; };
-  for (const Access& mine : work.accesses) {
-    for (const Access& theirs : queued.accesses) {
-      if (!(mine.written || theirs.written) || !MayOverlap(mine.view, theirs.view)) continue;
-      return FailedPrecondition(
-          "%s \"%s\" races with %s of %s %s \"%s\": no event or wait lies between them", verb(mine),
-          mine.name, queued.call, device, verb(theirs), theirs.name);
-    }
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace
@@ -68,15 +35,29 @@ absl::Status CheckForRaces(const Work& work, const Clock& clock) {
   for (const auto& [id, timeline] : AllTimelines()) {
     if (!timeline->control().health().ok()) continue;
     const auto ordered = clock.find(id);
-    const std::int64_t first = ordered != clock.end() ? ordered->second - timeline->steps_run_ : 0;
-    for (std::int64_t i = std::max<std::int64_t>(first, 0); i < std::ssize(timeline->queued_);
-         ++i) {
-      if (const std::optional<Work>& queued = timeline->queued_[i].work) {
-        NYBBLE_RETURN_IF_ERROR(CheckApart(work, *queued, timeline->control().description().name));
-      }
+    const std::int64_t first = ordered != clock.end() ? ordered->second : 0;
+    if (first >= timeline->steps()) continue;
+    for (const Access& access : work.accesses) {
+      NYBBLE_RETURN_IF_ERROR(timeline->CheckApart(access, first));
     }
   }
   return absl::OkStatus();
+}
+
+absl::Status Timeline::CheckApart(const Access& access, std::int64_t first) {
+  std::optional<Place> clash;
+  const auto consider = [&](const Place& place) {
+    if (place.step >= first && (!clash || place.step < clash->step)) clash = place;
+  };
+  writes_.ForEachOverlapping(access.view, consider);
+  if (access.written) reads_.ForEachOverlapping(access.view, consider);
+  if (!clash) return absl::OkStatus();
+  const Work& queued = *queued_[clash->step - steps_run_].work;
+  const Access& theirs = queued.accesses[clash->access];
+  const auto verb = [](const Access& each) { return each.written ? "writing" : "reading"; };
+  return FailedPrecondition(
+      "%s \"%s\" races with %s of %s %s \"%s\": no event or wait lies between them", verb(access),
+      access.name, queued.call, control_->description().name, verb(theirs), theirs.name);
 }
 
 Timeline::Timeline(std::shared_ptr<Control> control, int number)
@@ -102,11 +83,26 @@ void Timeline::Append(Step step) {
 void Timeline::Push(Work work) {
   if (work.join) work.join(work, *this);
   Step step;
-  for (const Access& access : work.accesses) {
-    if (IsPinned(access) && !access.written) step.watched.push_back({access, HashOf(access.view)});
+  for (std::size_t i = 0; i < work.accesses.size(); ++i) {
+    const Access& access = work.accesses[i];
+    IndexFor(access)[access.view] = {steps(), i};
+    if (access.written ? access.allocation == nullptr : access.is_pinned()) {
+      step.watched.emplace_back(access);
+    }
   }
   step.work = std::move(work);
   Append(std::move(step));
+}
+
+Timeline::Step Timeline::TakeNext() {
+  Step step = std::move(queued_.front());
+  queued_.pop_front();
+  for (const Access& access : step.work ? step.work->accesses : std::span<Access>()) {
+    ViewIndex<Place>& index = IndexFor(access);
+    if (index[access.view].step <= steps_run_) index.Erase(access.view);
+  }
+  ++steps_run_;
+  return step;
 }
 
 Timeline::Mark Timeline::Record() {
@@ -147,9 +143,7 @@ void Timeline::RunSteps(std::int64_t count) {
     const std::int64_t next = steps_run_;
     RunWhatNextAwaits();
     if (steps_run_ != next) continue;
-    const Step step = std::move(queued_.front());
-    queued_.pop_front();
-    ++steps_run_;
+    const Step step = TakeNext();
     // What follows may read the results of the work that failed.
     if (step.awaited) failure_.Update(step.awaited->timeline->failure_);
     if (step.reached_at != nullptr) *step.reached_at = std::chrono::steady_clock::now();
@@ -157,40 +151,21 @@ void Timeline::RunSteps(std::int64_t count) {
   }
 }
 
-std::vector<Timeline::WatchedInput*> Timeline::InputsWrittenBy(const Work& work) {
-  std::vector<WatchedInput*> inputs;
-  for (const Access& access : work.accesses) {
-    if (!IsPinned(access) || !access.written) continue;
-    for (const auto& [id, timeline] : AllTimelines()) {
-      for (Step& step : timeline->queued_) {
-        for (WatchedInput& input : step.watched) {
-          if (input.access.allocation == access.allocation &&
-              MayOverlap(input.access.view, access.view)) {
-            inputs.push_back(&input);
-          }
-        }
-      }
-    }
-  }
-  return inputs;
-}
-
 absl::Status Timeline::RunWork(const Step& step) {
   const Work& work = *step.work;
   NYBBLE_RETURN_IF_ERROR(control_->Report(work.call, CheckMemoryIsLive(work)));
-  for (const WatchedInput& input : step.watched) {
-    if (!input.changed_by_host && HashOf(input.access.view) == input.hash) continue;
+  for (const HostWatch& watch : step.watched) {
+    if (!watch.HostInterfered()) continue;
+    const Access& access = watch.access();
     return control_->Report(
-        work.call, FailedPrecondition("the host changed %s, in %s, before the work was done",
-                                      input.access.name, input.access.allocation->ToString()));
+        work.call,
+        access.is_pinned()
+            ? FailedPrecondition("the host changed %s, in %s, before the work was done",
+                                 access.name, access.allocation->ToString())
+            : FailedPrecondition("the host freed or changed the destination before the next wait"));
   }
-  // This step is ordered before those that read what it writes, so its changes are allowed.
-  const std::vector<WatchedInput*> later_inputs = InputsWrittenBy(work);
-  for (WatchedInput* input : later_inputs) {
-    input->changed_by_host |= HashOf(input->access.view) != input->hash;
-  }
-  absl::Status status = work.run();
-  for (WatchedInput* input : later_inputs) input->hash = HashOf(input->access.view);
+  absl::Status status;
+  HostWatch::AllowWrites(work.accesses, [&] { status = work.run(); });
   return status;
 }
 

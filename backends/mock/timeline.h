@@ -19,13 +19,10 @@
 #include "absl/status/status.h"
 #include "backends/mock/address_space.h"
 #include "backends/mock/control.h"
-#include "backends/mock/operands.h"
+#include "backends/mock/host_watch.h"
+#include "backends/mock/view_index.h"
 
 namespace nybble::mock {
-
-struct Access : Operand {
-  std::shared_ptr<Allocation> allocation = nullptr;  // Null for ordinary host memory.
-};
 
 class Timeline;
 
@@ -93,28 +90,37 @@ class Timeline : public std::enable_shared_from_this<Timeline> {
  private:
   friend absl::Status CheckForRaces(const Work& work, const Clock& clock);
 
-  // Pinned memory that a queued step reads, and that only the device may change until then.
-  struct WatchedInput {
-    Access access;
-    std::size_t hash;
-    bool changed_by_host = false;
-  };
   struct Step {
     std::optional<Work> work = {};
-    std::vector<WatchedInput> watched = {};
+    // Pinned inputs, and destinations in ordinary memory. Only the device may change them
+    // meanwhile.
+    std::vector<HostWatch> watched = {};
     std::optional<Mark> awaited = {};
     std::shared_ptr<Time> reached_at = nullptr;
   };
 
+  // One of a step's accesses.
+  struct Place {
+    std::int64_t step = 0;
+    std::size_t access = 0;
+  };
+
+  ViewIndex<Place>& IndexFor(const Access& access) { return access.written ? writes_ : reads_; }
+  // FailedPrecondition if the access clashes with a queued step from number `first` on.
+  absl::Status CheckApart(const Access& access, std::int64_t first);
   void Append(Step step);
+  Step TakeNext();
   void RunWhatNextAwaits();
   absl::Status RunWork(const Step& step);
-  static std::vector<WatchedInput*> InputsWrittenBy(const Work& work);
 
   std::shared_ptr<Control> control_;
   std::int64_t id_;
   int number_;
   std::deque<Step> queued_;
+  // The last queued step to touch each view. What is ordered after it is after the earlier ones
+  // too.
+  ViewIndex<Place> reads_;
+  ViewIndex<Place> writes_;
   std::int64_t steps_run_ = 0;
   Clock clock_;
   absl::Status failure_;

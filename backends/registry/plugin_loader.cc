@@ -37,7 +37,7 @@ std::vector<std::string> SearchFolders() {
 
 absl::StatusOr<BackendFactory> Open(const std::string& path) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-  if (library == nullptr) return Unavailable("cannot load %s: %s", path, dlerror());
+  if (library == nullptr) return NotFound("cannot load %s: %s", path, dlerror());
   const auto get_plugin =
       reinterpret_cast<decltype(&NybbleGetPlugin)>(dlsym(library, "NybbleGetPlugin"));
   if (get_plugin == nullptr) return Unavailable("%s is not a Nybble plug-in", path);
@@ -60,8 +60,8 @@ absl::StatusOr<BackendFactory> LoadPlugin(std::string_view backend) {
     const std::filesystem::path path = std::filesystem::path(folder) / file;
     if (std::error_code error; std::filesystem::exists(path, error)) return Open(path);
   }
-  return Unavailable("this build has no %s plug-in: %s is not in %s", backend, file,
-                     absl::StrJoin(folders, " or "));
+  return NotFound("this build has no %s plug-in: %s is not in %s", backend, file,
+                  absl::StrJoin(folders, " or "));
 }
 
 }  // namespace nybble

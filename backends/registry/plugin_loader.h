@@ -9,7 +9,8 @@
 namespace nybble {
 
 // Loads libnybble-BACKEND.so from the absolute folders in NYBBLE_BACKEND_PATH, or else from beside
-// the core library. A plug-in is never unloaded, so loading it again costs little.
+// the core library. A plug-in is never unloaded, so loading it again costs little. NotFound if it
+// is not there, or needs a library that is not.
 absl::StatusOr<BackendFactory> LoadPlugin(std::string_view backend);
 
 }  // namespace nybble

@@ -17,7 +17,7 @@ namespace nybble {
 namespace {
 
 constexpr std::string_view kAuto = "auto";
-constexpr std::string_view kAutoOrder[] = {"cuda", "hip", "cpu"};
+constexpr std::string_view kGpuBackends[] = {"cuda", "hip"};
 
 struct Entry {
   std::string name;
@@ -26,6 +26,12 @@ struct Entry {
   absl::StatusOr<BackendFactory> Load() const {
     if (factory) return *factory;
     return LoadPlugin(name);
+  }
+
+  // A plug-in that finds no driver or no device says NotFound, which "auto" takes in silence.
+  // Applications know that as Unavailable.
+  absl::Status AsReported(const absl::Status& status) const {
+    return !factory && absl::IsNotFound(status) ? absl::UnavailableError(status.message()) : status;
   }
 };
 
@@ -66,8 +72,9 @@ absl::StatusOr<int> ParseIndex(std::string_view text) {
   return InvalidArgument("\"%s\" is not a device number", text);
 }
 
-absl::StatusOr<std::unique_ptr<ComputeBackend>> Create(const BackendFactory& factory, int index,
+absl::StatusOr<std::unique_ptr<ComputeBackend>> Create(const Entry& entry, int index,
                                                        const BackendOptions& options) {
+  NYBBLE_ASSIGN_OR_RETURN(const BackendFactory factory, entry.Load());
   NYBBLE_ASSIGN_OR_RETURN(std::unique_ptr<ComputeBackend> backend, factory.create(index, options));
   if (backend == nullptr) return Internal("the backend's factory returned null");
   return backend;
@@ -83,8 +90,8 @@ absl::StatusOr<std::unique_ptr<ComputeBackend>> CreateByName(std::string_view na
   std::vector<std::string> known = {std::string(kAuto)};
   for (const Entry& entry : Registry::Instance().entries()) {
     if (entry.name == name) {
-      NYBBLE_ASSIGN_OR_RETURN(const BackendFactory factory, entry.Load());
-      return Create(factory, index, options);
+      absl::StatusOr<std::unique_ptr<ComputeBackend>> backend = Create(entry, index, options);
+      return backend.ok() ? std::move(backend) : entry.AsReported(backend.status());
     }
     known.push_back(entry.name);
   }
@@ -92,26 +99,57 @@ absl::StatusOr<std::unique_ptr<ComputeBackend>> CreateByName(std::string_view na
                   absl::StrJoin(known, ", "));
 }
 
-absl::StatusOr<std::unique_ptr<ComputeBackend>> CreateBest(const BackendOptions& options) {
-  absl::StatusOr<std::unique_ptr<ComputeBackend>> backend;
-  const char* preferred = std::getenv("NYBBLE_BACKEND");
-  if (preferred != nullptr && *preferred != '\0' && preferred != kAuto) {
-    backend = CreateByName(preferred, options);
-    if (backend.ok()) return backend;
-    return WithContext(absl::StrFormat("NYBBLE_BACKEND=%s", preferred), backend.status());
-  }
-  for (const std::string_view name : kAutoOrder) {
-    backend = CreateByName(name, options);
-    if (backend.ok()) break;
-  }
-  return backend;
-}
-
 absl::StatusOr<std::vector<DeviceDescription>> ListDevices(const Entry& entry) {
   NYBBLE_ASSIGN_OR_RETURN(const BackendFactory factory, entry.Load());
   if (factory.list_devices) return factory.list_devices();
-  NYBBLE_ASSIGN_OR_RETURN(const std::unique_ptr<ComputeBackend> backend, Create(factory, 0, {}));
+  NYBBLE_ASSIGN_OR_RETURN(const std::unique_ptr<ComputeBackend> backend, Create(entry, 0, {}));
   return std::vector{backend->Describe()};
+}
+
+// The first of a plug-in's devices that works, or null.
+std::unique_ptr<ComputeBackend> CreateFirstDevice(const Entry& entry,
+                                                  const BackendOptions& options) {
+  const auto pass_over = [&](std::string_view name, const absl::Status& reason) {
+    if (options.on_fallback && !absl::IsNotFound(reason)) {
+      options.on_fallback(WithContext(name, reason));
+    }
+  };
+  const absl::StatusOr<std::vector<DeviceDescription>> devices = ListDevices(entry);
+  if (!devices.ok()) {
+    pass_over(entry.name, devices.status());
+    return nullptr;
+  }
+  for (const DeviceDescription& device : *devices) {
+    auto backend = device.status.ok() ? Create(entry, device.index, options) : device.status;
+    if (backend.ok()) return *std::move(backend);
+    pass_over(absl::StrFormat("%s:%d", entry.name, device.index), backend.status());
+  }
+  return nullptr;
+}
+
+absl::StatusOr<std::unique_ptr<ComputeBackend>> CreateBest(const BackendOptions& options) {
+  const char* preferred = std::getenv("NYBBLE_BACKEND");
+  if (preferred != nullptr && *preferred != '\0' && preferred != kAuto) {
+    absl::StatusOr<std::unique_ptr<ComputeBackend>> backend = CreateByName(preferred, options);
+    if (backend.ok()) return backend;
+    return WithContext(absl::StrFormat("NYBBLE_BACKEND=%s", preferred), backend.status());
+  }
+  for (const std::string_view name : kGpuBackends) {
+    if (auto backend = CreateFirstDevice({std::string(name), std::nullopt}, options))
+      return backend;
+  }
+  return CreateByName("cpu", options);
+}
+
+BackendInfo Describe(const Entry& entry) {
+  const absl::StatusOr<std::vector<DeviceDescription>> devices = ListDevices(entry);
+  BackendInfo info = {entry.name, entry.AsReported(devices.status())};
+  if (!devices.ok()) return info;
+  for (const DeviceDescription& device : *devices) {
+    (device.status.ok() ? info.devices : info.unusable_devices).push_back(device);
+  }
+  if (info.devices.empty() && !devices->empty()) info.status = devices->front().status;
+  return info;
 }
 
 }  // namespace
@@ -125,11 +163,7 @@ absl::StatusOr<std::unique_ptr<ComputeBackend>> CreateBackend(std::string_view n
 
 std::vector<BackendInfo> ListBackends() {
   std::vector<BackendInfo> backends;
-  for (const Entry& entry : Registry::Instance().entries()) {
-    const absl::StatusOr<std::vector<DeviceDescription>> devices = ListDevices(entry);
-    backends.push_back(
-        {entry.name, devices.status(), devices.value_or(std::vector<DeviceDescription>())});
-  }
+  for (const Entry& entry : Registry::Instance().entries()) backends.push_back(Describe(entry));
   return backends;
 }
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "bindings/c/boundary.h"
 #include "base/arithmetic.h"
+#include "bindings/c/boundary.h"
 #include "nybble/registry.h"
 
 struct NybbleDeviceList {

@@ -130,7 +130,10 @@ class Converter : public Narrower {
             .scale = op.scale != 0 ? std::optional(static_cast<float>(op.scale)) : std::nullopt};
   }
 
-  ArgMax Convert(const NybbleArgMax& op) { return {.x = View(op.x), .ids = View(op.ids)}; }
+  ArgMax Convert(const NybbleArgMax& op) {
+    return {.x = View(op.x), .ids = View(op.ids), .require_finite = op.require_finite != 0};
+  }
+
   Copy Convert(const NybbleCopy& op) { return {.from = View(op.from), .to = View(op.to)}; }
   Fill Convert(const NybbleFill& op) { return {.to = View(op.to), .value = op.value}; }
 

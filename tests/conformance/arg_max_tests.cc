@@ -17,11 +17,12 @@ using Ids = std::vector<std::int32_t>;
 
 // Returns the ids, and then what the tensor really held.
 std::pair<Ids, std::vector<float>> RunArgMax(Harness& harness, const Storage& storage,
-                                             std::int64_t rows, const std::vector<float>& values) {
+                                             std::int64_t rows, const std::vector<float>& values,
+                                             bool require_finite = false) {
   Tensor x(harness, storage.dtype, rows, std::ssize(values) / rows, storage.layout);
   std::vector<float> held = x.Write(values);
   Tensor ids(harness, DType::kI32, 1, rows);
-  Must(harness.stream().Run(ArgMax{.x = x.view(), .ids = ids.view()}));
+  Must(harness.stream().Run(ArgMax{x.view(), ids.view(), require_finite}));
   Ids result(rows);
   std::memcpy(result.data(), ids.ReadBytes().data(), rows * sizeof(std::int32_t));
   return {result, held};
@@ -66,9 +67,14 @@ CONFORMANCE_TEST(ArgMax, TiesGoLowAndNanRanksLast) {
   add_row(-5, {{0, NAN}, {1, -NAN}, {2998, -4}});
   add_row(-1, {{5, -0.0F}, {6, 0.0F}, {900, 0.0F}});
   add_row(1, {{77, INFINITY}, {76, NAN}});
+  add_row(1, {{77, INFINITY}});
+  add_row(-INFINITY, {{8, -3}});
   for (const DType dtype : kFloatTypes) {
-    EXPECT_THAT(RunArgMax(harness, {dtype}, 7, values).first,
-                ElementsAre(1029, 0, 700, 0, 2998, 5, 77));
+    EXPECT_THAT(RunArgMax(harness, {dtype}, 9, values).first,
+                ElementsAre(1029, 0, 700, 0, 2998, 5, 77, 77, 8));
+    constexpr int kNone = ArgMax::kNotFinite;
+    EXPECT_THAT(RunArgMax(harness, {dtype}, 9, values, /*require_finite=*/true).first,
+                ElementsAre(1029, kNone, kNone, kNone, kNone, 5, kNone, kNone, 8));
   }
 }
 

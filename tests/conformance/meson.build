@@ -17,6 +17,7 @@ conformance_lib = static_library(
   'product_tests.cc',
   'property_tests.cc',
   'random_rows.cc',
+  'range_tests.cc',
   'rope_tests.cc',
   'routing_tests.cc',
   'stream_tests.cc',

@@ -70,6 +70,57 @@ CONFORMANCE_TEST(Streams, EveryKindOfWaitFinishesTheWork) {
   EXPECT_THAT(host, Each(3));
 }
 
+// Nothing waits between the write and the product, and the write is long enough to be overtaken.
+CONFORMANCE_TEST(Streams, AProductFollowsAWriteOfItsBorrowedWeights) {
+  ComputeBackend& backend = harness.backend();
+  const WeightsInfo info = kQ4K.Shape(harness.target().large_cases ? 4096 : 32, 2048);
+  const std::int64_t bytes = Must(backend.PackedLayoutOf(info)).total_bytes;
+  const Buffer versions[] = {Must(backend.Allocate(bytes)), Must(backend.Allocate(bytes))};
+  const Buffer lent = Must(backend.Allocate(bytes));
+  for (const int i : {0, 1}) {
+    Must(backend.PackInto(Must(RandomWeights(info, {.seed = i + 1U})), versions[i].bytes()));
+  }
+  Must(backend.PackInto(Must(RandomWeights(info)), lent.bytes()));
+  // Rows with a stride, so that a kernel copies them.
+  const auto halves = [&](const Buffer& buffer) { return buffer.View(DType::kU8, bytes / 2, 2); };
+  for (const int rows : {1, 16}) {
+    Tensor x(harness, DType::kF16, rows, info.inputs), y(harness, DType::kF32, rows, info.outputs);
+    x.WriteRandom(1);
+    const auto product_of = [&](const Buffer& packed) {
+      return Linear{Must(backend.BorrowPacked(info, packed.bytes())), x.view(), y.view()};
+    };
+    const Linear product = product_of(lent);
+    for (int turn = 1; turn <= 4; ++turn) {
+      const Buffer& version = versions[turn % 2];
+      Must(harness.stream().Run(product_of(version)));
+      const std::vector<float> expected = y.Read();
+      for (const int column : {0, 1}) {
+        Must(harness.stream().Run(
+            Copy{halves(version).Columns(column, 1), halves(lent).Columns(column, 1)}));
+      }
+      Must(harness.stream().Run(product));
+      ASSERT_TRUE(SameValues(y.Read(), expected)) << rows << " rows";
+    }
+  }
+}
+
+CONFORMANCE_TEST(Streams, AFailureOutlivesItsStream) {
+  const Tensor ids = Tensor::OfIds(harness, std::array{32});
+  const Tensor y(harness, DType::kF32, 1, 256);
+  const Dequantize past_the_end = {.weights = MakeWeights(harness, kQ4K.Shape(32, 256)).packed,
+                                   .y = y.view(),
+                                   .rows = ids.view()};
+  Must(Must(harness.backend().CreateStream()).Run(past_the_end));
+  EXPECT_THAT(harness.backend().Synchronize(), StatusIs(Code::kInvalidArgument));
+  EXPECT_OK(harness.backend().Synchronize());
+
+  Stream stream = Must(harness.backend().CreateStream());
+  Must(stream.Run(past_the_end));
+  const Event event = Must(stream.Record());
+  stream = {};
+  EXPECT_THAT(event.Synchronize(), StatusIs(Code::kInvalidArgument));
+}
+
 CONFORMANCE_TEST(Events, OrderTwoStreams) {
   Product product = ProductWithScratch(harness);
   Tensor result(harness, DType::kF32, 40, 32);

@@ -15,6 +15,8 @@ struct BackendOptions {
   // The threads that a backend computes with on the host. Zero means every core that the process
   // may use.
   int threads = 0;
+  // Is told why "auto" passed over a GPU that the machine has.
+  std::function<void(const absl::Status& reason)> on_fallback = {};
 };
 
 // How a kind of backend is listed and created.

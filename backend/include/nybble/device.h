@@ -38,7 +38,8 @@ struct DeviceDescription {
   FieldSet fields = {};  // The optional fields that the backend honours.
   // Differs between two devices or builds of this backend unless they pack weights alike.
   std::string packing_id = {};
-  int host_threads = 0;  // The threads that it computes with, if it computes on the host.
+  int host_threads = 0;      // The threads that it computes with, if it computes on the host.
+  absl::Status status = {};  // In a list of devices, why this one cannot be used.
 };
 
 struct StreamOptions {

@@ -27,6 +27,7 @@ enum class Field : std::uint8_t {
   kNorm,
   kGating,  // Both kinds.
   kExpertPlaces,
+  kRequireFinite,
 };
 
 class FieldSet {

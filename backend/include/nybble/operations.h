@@ -46,7 +46,8 @@ enum class Precision : std::uint8_t {
   kHigh,     // Decodes and multiplies in f32.
 };
 
-// Replaces each row of x by x / sqrt(mean(x^2) + epsilon) * weight. The squares are summed in f32.
+// Replaces each row of x by x / sqrt(mean(x^2) + epsilon) * weight. If the squares pass f32's
+// range, the result is still right or the next wait reports it as InvalidArgument.
 struct Normalization {
   TensorView weight = {};  // [1, K]
   float epsilon = 1e-5F;   // Positive.
@@ -243,7 +244,8 @@ struct Rope {
 // Rows past the last token's are never read, but an infinity or NaN in v may reach earlier tokens.
 //
 // `start` is read on the device. If the tokens do not fit in the caches, nothing is written, and
-// the next wait reports it as InvalidArgument.
+// the next wait reports it as InvalidArgument. It also reports a key or a value that f16 cannot
+// hold: one beyond 65504, or so small that its loss shows in y.
 struct Attention {
   static constexpr OperationKind kKind = OperationKind::kAttention;
   static constexpr int kMaxHeadSize = 256;
@@ -268,9 +270,12 @@ struct Attention {
 // number.
 struct ArgMax {
   static constexpr OperationKind kKind = OperationKind::kArgMax;
+  static constexpr std::int32_t kNotFinite = -1;
 
   TensorView x = {};    // [M, N], with an N of at least 1
   TensorView ids = {};  // [1, M], contiguous i32
+  // A row that holds a NaN, or whose largest value is infinite, gets `kNotFinite`.
+  bool require_finite = false;
 };
 
 // c = a b, with f32 sums. f32 operands are multiplied in true f32.

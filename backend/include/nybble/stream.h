@@ -44,7 +44,8 @@ class NYBBLE_API Graph {
 };
 
 // Runs operations in order, asynchronously. One thread uses it at a time. It may outlive its
-// backend, and its destructor waits for its work.
+// backend. Its destructor waits for its work, and leaves a failure for the next wait on the backend
+// or on one of the stream's events.
 class NYBBLE_API Stream {
  public:
   // An empty handle, on which every call fails.

@@ -22,8 +22,8 @@ struct PackedLayout {
   std::int64_t total_bytes = 0;
 };
 
-// A shared handle to a matrix, or a stack of experts, packed for one device. The weights never
-// change, and live until the last handle, queued operation and graph that uses them is gone.
+// A shared handle to a matrix, or a stack of experts, packed for one device. Weights from `Pack`
+// never change, and live until the last handle, queued operation and graph that uses them is gone.
 class NYBBLE_API Weights {
  public:
   // What a backend sees. Addresses are in device memory.
@@ -35,6 +35,7 @@ class NYBBLE_API Weights {
     std::int64_t expert_bytes = 0;
     const std::int32_t* input_order = nullptr;    // As `WeightsSource::input_order`, or null.
     std::shared_ptr<const void> owner = nullptr;  // Null if the application lent the memory.
+    bool is_constant = false;  // Queued work never writes the bytes, so they may be read early.
   };
 
   // An empty handle, which every operation refuses.
@@ -48,6 +49,10 @@ class NYBBLE_API Weights {
 
   // One matrix of a stack, sharing its memory.
   absl::StatusOr<Weights> Expert(std::int64_t index) const;
+
+  // The same borrowed weights, with a promise that no work writes them while work that uses the
+  // result is queued. A GPU then starts to read them before the previous operation has ended.
+  Weights AsConstant() const;
 
   friend bool operator==(const Weights&, const Weights&) = default;
 

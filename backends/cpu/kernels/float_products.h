@@ -123,25 +123,48 @@ NYBBLE_KERNEL const PanelFloats* DecodeDense(const PackedSlab& slab, PanelFloats
   return buffer;
 }
 
-// The same operations as the reference decoder's, so the same values. Many formats share it.
+// The codes of the quad that holds a column, a byte each.
+template <typename Reader>
+U32 QuadAt(const PackedSlab& slab, int column, int part) {
+  const std::uint8_t* chunk = slab.codes + column / kChunkValues * Reader::kChunkBytes;
+  return Reader::template Quad<false>(chunk, column % kChunkValues / kQuadValues, part);
+}
+
+// The same operations as the reference decoder's, so the same values.
+template <typename Reader>
+F32 Weight(U32 quad, int index, const GroupVectors& group) {
+  constexpr float kBias = Reader::template kBias</*kSigned=*/false>;
+  return group.scale * (ToFloat(quad >> (8 * index) & 255) - (group.zero + kBias)) + group.offset;
+}
+
+template <typename Decoder>
+struct SlabScales {
+  static constexpr int kSmallestGroup = 8;
+
+  explicit SlabScales(const PackedSlab& slab) {
+    Decoder::ReadScales(slab, [&](int group, int part, const GroupVectors& vectors) {
+      groups[group][part] = vectors;
+    });
+  }
+
+  GroupVectors groups[kSlabValues / kSmallestGroup][kParts];
+};
+
+// Many formats share it.
 template <typename Reader>
 [[gnu::noinline]] NYBBLE_KERNEL void ExpandCodes(const PackedSlab& slab,
                                                  const GroupVectors (*groups)[kParts],
                                                  int group_values, PanelFloats* to) {
-  constexpr float kBias = Reader::template kBias</*kSigned=*/false>;
   for (int column = 0, group = 0; column < slab.columns; ++group) {
     const int end = std::min(column + group_values, slab.columns);
     for (; column < end; column += kQuadValues) {
-      const std::uint8_t* chunk = slab.codes + column / kChunkValues * Reader::kChunkBytes;
       NYBBLE_UNROLL
       for (int part = 0; part < kParts; ++part) {
-        const auto [scale, zero, offset] = groups[group][part];
-        const U32 bytes =
-            Reader::template Quad<false>(chunk, column % kChunkValues / kQuadValues, part);
+        const GroupVectors vectors = groups[group][part];
+        const U32 quad = QuadAt<Reader>(slab, column, part);
         NYBBLE_UNROLL
         for (int i = 0; i < kQuadValues; ++i) {
-          const F32 level = ToFloat(bytes >> (8 * i) & 255) - (zero + kBias);
-          StorePart(scale * level + offset, to[column + i], part);
+          StorePart(Weight<Reader>(quad, i, vectors), to[column + i], part);
         }
       }
     }
@@ -150,12 +173,9 @@ template <typename Reader>
 
 template <typename Decoder>
 NYBBLE_KERNEL const PanelFloats* DecodeQuantized(const PackedSlab& slab, PanelFloats* buffer) {
-  constexpr int kSmallestGroup = 8;
-  GroupVectors groups[kSlabValues / kSmallestGroup][kParts];
-  Decoder::ReadScales(slab, [&](int group, int part, const GroupVectors& vectors) {
-    groups[group][part] = vectors;
-  });
-  ExpandCodes<typename Decoder::CodeReader>(slab, groups, Decoder::GroupValues(slab), buffer);
+  const SlabScales<Decoder> scales(slab);
+  ExpandCodes<typename Decoder::CodeReader>(slab, scales.groups, Decoder::GroupValues(slab),
+                                            buffer);
   return buffer;
 }
 

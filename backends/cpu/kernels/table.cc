@@ -9,6 +9,7 @@
 #include "backends/cpu/kernels/elementwise.h"
 #include "backends/cpu/kernels/float_products.h"
 #include "backends/cpu/kernels/integer_products.h"
+#include "backends/cpu/kernels/outliers.h"
 #include "backends/cpu/kernels/word_products.h"
 #include "formats/blocks.h"
 #include "formats/rows.h"
@@ -22,6 +23,7 @@ FormatKernels ForDecoder() {
   if constexpr (kIntegerTileRows != 0) {
     kernels.multiply_quantized_row = MultiplyQuantizedRow<Decoder>;
     kernels.multiply_quantized_rows = MultiplyQuantizedRows<Decoder>;
+    kernels.multiply_outliers = MultiplyQuantizedOutliers<Decoder>;
   }
   return kernels;
 }
@@ -32,6 +34,7 @@ FormatKernels ForDense() {
                            .decode = DecodeDense<kType>};
   if constexpr (kType != DType::kF32 && !std::is_void_v<DotType>) {
     kernels.multiply_word_rows = MultiplyWordRows<DotType, kType>;
+    kernels.multiply_outliers = MultiplyDenseOutliers<kType>;
   }
   return kernels;
 }
@@ -64,6 +67,7 @@ constinit const Kernels kKernels = {
     .transpose_panel = TransposePanel,
     .load_floats = LoadRow,
     .store_floats = StoreRow,
+    .take_outliers = TakeOutliers,
     .quantize = Quantize,
     .round_to_words = RoundToWords,
     .activate = ActivateRow,

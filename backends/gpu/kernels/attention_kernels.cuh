@@ -277,7 +277,8 @@ AttentionKernels MakeAttentionKernels() {
           .arg_max = reinterpret_cast<const void*>(&FindLargest<Math>),
           .append = reinterpret_cast<const void*>(&AppendToCaches<Math>),
           .attend_spans = reinterpret_cast<const void*>(&AttendSpans<Math>),
-          .merge_spans = reinterpret_cast<const void*>(&MergeSpans<Math>)};
+          .merge_spans = reinterpret_cast<const void*>(&MergeSpans<Math>),
+          .check_range = reinterpret_cast<const void*>(&CheckCacheRange<Math>)};
 }
 
 }  // namespace nybble::gpu

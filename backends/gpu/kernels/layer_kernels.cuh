@@ -33,7 +33,8 @@ __global__ void __launch_bounds__(kMaxRowThreads) NormalizeRows(const NormArgume
       }
       squares += SumOfSquares(values);
     });
-    const float scale = InverseRms(SumInBlock<Math>(squares), y.columns, arguments.epsilon);
+    const float scale =
+        InverseRms(SumInBlock<Math>(squares), y.columns, arguments.epsilon, arguments.faults);
     ForEachColumn(y.columns, [&](std::int64_t column) {
       Octet values =
           LoadOctet<Math>(residual.data != nullptr ? residual : arguments.x, row, column);
@@ -78,7 +79,8 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2)
   float squares = 0;
   NYBBLE_UNROLL
   for (const Octet& values : held) squares += SumOfSquares(values);
-  const float scale = InverseRms(SumInBlock<Math>(squares), y.columns, arguments.epsilon);
+  const float scale =
+      InverseRms(SumInBlock<Math>(squares), y.columns, arguments.epsilon, arguments.faults);
   ForEachHeld<kHeldOctets>(y.columns, [&](int i, int column) {
     ScaleEach(held[i], scale);
     MultiplyEach(held[i], Widen<Math>(weights[i % kAhead], weight.dtype));

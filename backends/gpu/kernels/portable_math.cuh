@@ -107,7 +107,8 @@ struct PortableMath {
     return MergeLanes(value, [](std::uint32_t a, std::uint32_t b) { return a < b ? b : a; }, width);
   }
 
-  // Dependent launch. Until it has waited, a kernel may read only weights, and write nothing.
+  // Dependent launch. Until it has waited, a kernel may read only weights, and write nothing. The
+  // host therefore launches none early whose weights may change.
   static NYBBLE_DEVICE void ReleaseDependents() {}
   static NYBBLE_DEVICE void WaitForPrerequisites() {}
   static NYBBLE_DEVICE void FollowPrevious() {

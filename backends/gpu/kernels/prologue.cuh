@@ -3,6 +3,7 @@
 #ifndef NYBBLE_BACKENDS_GPU_KERNELS_PROLOGUE_CUH_
 #define NYBBLE_BACKENDS_GPU_KERNELS_PROLOGUE_CUH_
 
+#include <cfloat>
 #include <cstdint>
 
 #include "backends/gpu/device_code.h"
@@ -87,13 +88,16 @@ NYBBLE_DEVICE Octet InputFactors(const Product& product, int column) {
   return factors;
 }
 
-NYBBLE_DEVICE float InverseRms(float squares, std::int64_t count, float epsilon) {
+NYBBLE_DEVICE float InverseRms(float squares, std::int64_t count, float epsilon,
+                               DeferredFaults* faults) {
+  if (squares > FLT_MAX) faults->norm_overflow = 1;
   return rsqrtf(__fdividef(squares, static_cast<float>(count)) + epsilon);
 }
 
 // The rest of the norm, which multiplies the sums, from the squares of a row of x.
 NYBBLE_DEVICE float NormScale(const Product& product, float squares) {
-  return product.IsNormalized() ? InverseRms(squares, product.x.columns, product.epsilon) : 1;
+  if (!product.IsNormalized()) return 1;
+  return InverseRms(squares, product.x.columns, product.epsilon, product.routing.faults);
 }
 
 }  // namespace nybble::gpu

@@ -3,8 +3,10 @@
 #ifndef NYBBLE_BACKENDS_GPU_KERNELS_TOKEN_KERNELS_CUH_
 #define NYBBLE_BACKENDS_GPU_KERNELS_TOKEN_KERNELS_CUH_
 
+#include <cfloat>
 #include <cstdint>
 
+#include "backend/cache_range.h"
 #include "backends/gpu/attention_arguments.h"
 #include "backends/gpu/kernels/cooperation.cuh"
 #include "backends/gpu/kernels/elements.cuh"
@@ -54,7 +56,8 @@ NYBBLE_DEVICE void RotateHead(const RopeArguments& arguments, std::int64_t token
       const float value = LoadElement<Math>(arguments.x, token, first + i);
       squares = fmaf(value, value, squares);
     }
-    scale = InverseRms(Math::SumAmongLanes(squares), arguments.head_size, arguments.epsilon);
+    scale = InverseRms(Math::SumAmongLanes(squares), arguments.head_size, arguments.epsilon,
+                       arguments.faults);
     Math::SyncLanes();
   }
   const auto load = [&](int i) {
@@ -122,7 +125,8 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
     float squares = SumOfSquares(values);
     for (int apart = head_lanes / 2; apart > 0; apart /= 2)
       squares += Math::FromLaneApart(squares, apart);
-    ScaleEach(values, InverseRms(squares, arguments.head_size, arguments.epsilon));
+    ScaleEach(values,
+              InverseRms(squares, arguments.head_size, arguments.epsilon, arguments.faults));
     MultiplyEach(values, weights);
   }
   Octet partners;
@@ -155,7 +159,8 @@ __global__ void __launch_bounds__(kArgMaxThreads, 1) FindLargest(const ArgMaxArg
       const Octet values = LoadOctet<Math>(x, row, column);
       NYBBLE_UNROLL
       for (int i = 0; i < Octet::kSize; ++i) {
-        const std::uint32_t key = RankKey::Of(values.values[i]);
+        const bool spoils = arguments.require_finite && isnan(values.values[i]);
+        const std::uint32_t key = RankKey::Of(spoils ? INFINITY : values.values[i]);
         if (key <= best_key || column + i >= x.columns) continue;
         best_key = key;
         best_column = static_cast<std::uint32_t>(column + i);
@@ -164,7 +169,10 @@ __global__ void __launch_bounds__(kArgMaxThreads, 1) FindLargest(const ArgMaxArg
     const bool has_best = ReduceInBlock(best_key, largest) == best_key;
     __syncthreads();
     const std::uint32_t lowest = ~ReduceInBlock(has_best ? ~best_column : 0U, largest);
-    if (threadIdx.x == 0) arguments.ids[row] = static_cast<std::int32_t>(lowest);
+    if (has_best && best_column == lowest) {
+      const bool is_refused = arguments.require_finite && fabsf(RankKey::Value(best_key)) > FLT_MAX;
+      arguments.ids[row] = is_refused ? ArgMax::kNotFinite : static_cast<std::int32_t>(lowest);
+    }
     __syncthreads();
   }
 }
@@ -185,6 +193,30 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
     StoreVectors<Math>(arguments.value_cache.Address(start + token, column), DType::kF16,
                        value.Get());
   });
+}
+
+// A block takes a token, once its result is known.
+template <typename Math>
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    CheckCacheRange(const AttentionArguments arguments) {
+  Math::FollowPrevious();
+  NYBBLE_ROLLED
+  for (std::int64_t token = blockIdx.x; token < arguments.y.rows; token += gridDim.x) {
+    const auto largest_in = [&](const TensorView& view) {
+      float largest = 0;
+      ForEachColumn(view.columns, [&](std::int64_t column) {
+        largest = fmaxf(largest, LargestMagnitude(LoadOctet<Math>(view, token, column)));
+      });
+      __syncthreads();
+      return std::bit_cast<float>(ReduceInBlock(MagnitudeBits(largest), [](std::uint32_t bits) {
+        return Math::LargestAmongLanes(bits);
+      }));
+    };
+    const TokenMagnitudes magnitudes = {largest_in(arguments.q) * fabsf(arguments.scale),
+                                        largest_in(arguments.k), largest_in(arguments.v),
+                                        largest_in(arguments.y)};
+    if (threadIdx.x == 0 && magnitudes.LeaveCacheRange()) arguments.faults->cache_range = 1;
+  }
 }
 
 }  // namespace nybble::gpu

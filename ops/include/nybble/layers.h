@@ -42,9 +42,9 @@ struct MixtureOfExperts {
   std::optional<TensorView> expert_places = {};
 };
 
-// A workspace holds the values between a layer's operations, most of them in x's type. It is device
-// memory of at least this size at a multiple of `Buffer::kAlignment`, and must outlive the work.
-// Layers on one stream can share it.
+// A workspace holds the values between a layer's operations, in f32 or, if x is, in bf16. It is
+// device memory of at least this size at a multiple of `Buffer::kAlignment`, and must outlive the
+// work. Layers on one stream can share it.
 NYBBLE_API absl::StatusOr<std::int64_t> WorkspaceBytes(const GatedMlp& layer);
 NYBBLE_API absl::StatusOr<std::int64_t> WorkspaceBytes(const MixtureOfExperts& layer);
 

@@ -3,12 +3,15 @@
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <poll.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cfenv>
 #include <cmath>
+#include <csignal>
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
@@ -17,6 +20,7 @@
 
 #include "absl/base/config.h"
 #include "backends/cpu/host.h"
+#include "backends/cpu/thread_pool.h"
 #include "formats/blocks.h"
 #include "formats/rows.h"
 #include "nybble/extensions.h"
@@ -86,9 +90,9 @@ TEST(CpuKernels, AreExactForActivationsThatFitEightBits) {
 }
 
 TEST(CpuKernels, AreExactAcrossBlocksAndPassesOfRows) {
-  ASSERT_OK_AND_ASSIGN(const WeightsSource source, RandomWeights(InfoFor(Format::kQ5_1, 35, 288)));
+  ASSERT_OK_AND_ASSIGN(const WeightsSource source, RandomWeights(InfoFor(Format::kQ5_1, 35, 416)));
   for (const int rows : {144, 145, 576, 577, 1300}) {
-    ExpectExactOnEveryKernel(source, ExactActivations(rows * 288));
+    ExpectExactOnEveryKernel(source, ExactActivations(rows * 416));
   }
 }
 
@@ -343,6 +347,31 @@ TEST(CpuThreads, ServeSeveralCallersAtOnce) {
   }
   ASSERT_OK_AND_ASSIGN(const auto expected, LargeProduct(*backend));
   for (const auto& result : results) EXPECT_TRUE(result.ok() && *result == expected);
+}
+
+// Every worker is held in a signal handler, as if the system never ran it.
+TEST(CpuThreads, NeverWaitForOneThatIsNotRunning) {
+  static std::atomic<int> held;
+  static std::atomic<bool> is_released;
+  held = 0;
+  is_released = false;
+  std::signal(SIGUSR1, [](int /*signal*/) {
+    for (++held; !is_released;) poll(nullptr, 0, 1);
+  });
+  ThreadPool pool(2);
+  constexpr std::int64_t kLong = 1 << 30;
+  const pthread_t caller = pthread_self();
+  std::atomic<pthread_t> worker = caller;
+  pool.ForEach(2, kLong, [&](std::int64_t /*task*/) {
+    if (pthread_self() != caller) worker = pthread_self();
+    while (worker == caller) std::this_thread::yield();
+  });
+  pthread_kill(worker, SIGUSR1);
+  while (held == 0) std::this_thread::yield();
+  std::vector<int> runs(100);
+  pool.ForEach(100, kLong, [&](std::int64_t task) { ++runs[task]; });
+  is_released = true;
+  EXPECT_THAT(runs, ::testing::Each(1));
 }
 
 TEST(CpuThreads, IgnoreAndKeepTheCallersRounding) {

@@ -3,6 +3,7 @@ test(
   executable(
     'planner_test',
     'planner_test.cc',
+    'targets_test.cc',
     dependencies: [test_dep, gpu_host_dep],
     link_with: cuda_planner_lib,
     kwargs: test_build,

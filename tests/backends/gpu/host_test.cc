@@ -94,6 +94,43 @@ TEST_F(GpuHostTest, GivesTheTunedKernelItsScratchAndHighPrecisionThePortableOne)
   EXPECT_EQ(stream_.Run(product), absl::OkStatus());
 }
 
+TEST_F(GpuHostTest, LetsAKernelReadWeightsEarlyOnlyIfNothingCanWriteThem) {
+  vendor_->tuned = ProductChoice{"tuned/small", 0};
+  Linear product = Product();
+  const auto expect = [&](const Weights& weights, bool may_change) {
+    product.weights = weights;
+    EXPECT_CALL(
+        *vendor_,
+        RunTunedKernel(::testing::Field(&ProductRequest::weights_may_change, may_change), _, _));
+    EXPECT_TRUE(stream_.Run(product).ok());
+    ::testing::Mock::VerifyAndClearExpectations(vendor_.get());
+  };
+  const Weights owned = product.weights;
+  const Buffer packed =
+      backend_->Allocate(backend_->PackedLayoutOf(owned.info())->total_bytes).value();
+  ASSERT_TRUE(backend_->PackInto(Source(32, 32), packed.bytes()).ok());
+  const Weights borrowed = backend_->BorrowPacked(owned.info(), packed.bytes()).value();
+  expect(owned, false);
+  expect(borrowed, true);
+  expect(borrowed.AsConstant(), false);
+}
+
+TEST_F(GpuHostTest, GivesEachStreamItsOwnLibraryHandle) {
+  vendor_->library_scratch = 0;
+  const Buffer result = backend_->Allocate(256).value();
+  const Gemm gemm = {.a = matrix_.Rows(0, 2), .b = matrix_, .c = result.View(DType::kF32, 2, 32)};
+  Stream other = backend_->CreateStream().value();
+  for (Stream* stream : {&stream_, &other, &stream_}) {
+    ASSERT_TRUE(stream->Run(gemm).ok());
+  }
+  const auto& states = vendor_->library_states;
+  ASSERT_EQ(states.size(), 3);
+  EXPECT_EQ(states[0].lock(), states[2].lock());
+  EXPECT_NE(states[0].lock(), states[1].lock());
+  other = {};
+  EXPECT_TRUE(states[1].expired());
+}
+
 TEST_F(GpuHostTest, GivesOneKernelBothHalvesOfAGatedProduct) {
   Linear product = Product();
   product.gating = Gating::kHalves;
@@ -219,7 +256,7 @@ TEST_F(GpuHostTest, UsesKernelsOnlyForWhatTheRuntimeCannotCopyOrFill) {
 
 TEST_F(GpuHostTest, ReportsAGraphsSkippedIdOnceOnTheStreamThatReplayedIt) {
   const Dequantize dequantize = {.weights = Product().weights, .y = matrix_};
-  IdFaults* faults = nullptr;
+  DeferredFaults* faults = nullptr;
   EXPECT_CALL(*vendor_, LaunchKernel(Launches(MockVendor::kDequantize), _, _))
       .WillOnce([&](const Launch& /*launch*/, const void* arguments, void* /*stream*/) {
         faults = static_cast<const DequantizeArguments*>(arguments)->faults;

@@ -91,17 +91,20 @@ class MockVendor : public Vendor {
     return tuned && Allows(request.forced, tuned->kernel) ? tuned : std::nullopt;
   }
   std::optional<std::int64_t> LibraryGemmScratch(const GemmArguments& /*gemm*/) const override {
-    return std::nullopt;
+    return library_scratch;
   }
-  absl::Status RunLibraryGemm(const GemmArguments& /*gemm*/, std::span<std::byte> /*scratch*/,
-                              void* /*stream*/) override {
-    return absl::InternalError("there is no library");
+  absl::Status RunLibraryGemm(const GemmArguments& /*gemm*/, const Target& target) override {
+    if (*target.library_state == nullptr) *target.library_state = std::make_shared<int>();
+    library_states.emplace_back(*target.library_state);
+    return Done();
   }
 
   int depth = 0;  // Of `Enter`.
   const void* pinned = nullptr;
   std::optional<void*> capturing;
   std::optional<ProductChoice> tuned;
+  std::optional<std::int64_t> library_scratch;
+  std::vector<std::weak_ptr<void>> library_states;  // One for each product that the library ran.
 
  private:
   absl::Status Done() const {

@@ -1,6 +1,8 @@
 // Each mistake that the mock reports, as a `MistakeTest`, and then the same work done right, as a
 // `RightTest`.
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <vector>
 
@@ -10,6 +12,7 @@ namespace nybble::testing {
 namespace {
 
 using ::testing::Each;
+using ::testing::ElementsAre;
 using ::testing::IsEmpty;
 using ::testing::IsNan;
 
@@ -39,12 +42,72 @@ TEST_F(MistakeDeathTest, HostReadsDeviceMemory) {
   EXPECT_DEATH(static_cast<void>(*reinterpret_cast<volatile char*>(x_.data())), "");
 }
 
-TEST_F(RightTest, HostFunctionIsHandedTheStorage) {
-  const auto write = [](std::span<const TensorView> views) {
-    *static_cast<float*>(views[0].data) = 5;
-  };
-  ASSERT_OK(stream_.Run(HostFunction{.function = write, .views = {Row(x_).Columns(3, 1)}}));
-  EXPECT_EQ(Read(x_)[3], 5);
+void WriteFive(std::span<const TensorView> views) { *static_cast<float*>(views[0].data) = 5; }
+
+TEST_F(RightTest, HostFunctionIsHandedPinnedMemory) {
+  ASSERT_OK(
+      stream_.Run(HostFunction{.function = WriteFive, .views = {Row(pinned_).Columns(3, 1)}}));
+  EXPECT_EQ(Read(pinned_)[3], 5);
+}
+
+TEST_F(MistakeTest, HostFunctionIsGivenDeviceMemory) {
+  ASSERT_OK(stream_.Run(HostFunction{.function = WriteFive, .views = {Row(x_)}}));
+  EXPECT_THAT(mock_.Mistakes(), ElementsAre(BadAddress("HostFunction", "must be pinned")));
+}
+
+TEST_F(MistakeTest, ViewStartsWhereTheNextBufferMight) {
+  for (const std::int64_t columns : {64, 1024, 2048, 1 << 20}) {
+    EXPECT_THAT(stream_.Run(Fill{.to = Row(x_).Columns(columns, 1)}), BadAddress("Fill"));
+  }
+}
+
+TEST_F(MistakeTest, DestinationRowIsNamedTwice) {
+  ASSERT_OK_AND_ASSIGN(const Weights weights, backend_->Pack(Source("w")));
+  std::ranges::copy(std::array{0, 2, 0, 0, 1, 1}, reinterpret_cast<int*>(pinned_.data()));
+  const TensorView ids = pinned_.View(DType::kI32, 1, 6);
+  ASSERT_OK(stream_.Run(GroupedLinear{.weights = weights,
+                                      .x = Row(x_),
+                                      .y = y_.View(DType::kF32, 2, 4),
+                                      .offsets = ids.Columns(0, 2),
+                                      .source_rows = ids.Columns(2, 2),
+                                      .destination_rows = ids.Columns(4, 2)}));
+  EXPECT_THAT(stream_.Synchronize(), BadAddress("slots 0 and 1", "destination row 1"));
+}
+
+TEST_F(MistakeTest, ScratchOrResultLiesOverAnInputOrTheWeights) {
+  const Buffer packed = backend_->Allocate(backend_->PackedLayoutOf(kInfo)->total_bytes).value();
+  ASSERT_OK(backend_->PackInto(Source("w"), packed.bytes()));
+  Linear product = Product(backend_->BorrowPacked(kInfo, packed.bytes()).value());
+  const std::span weights = packed.bytes().subspan(backend_->PackedLayoutOf(kInfo)->header_bytes);
+  for (const std::span under : {x_.bytes(), y_.bytes(), weights}) {
+    EXPECT_THAT(stream_.Run(product, under), BadAddress("overlaps", "scratch"));
+  }
+  product.y.data = packed.data() + packed.size() - 16;
+  EXPECT_THAT(stream_.Run(product), BadAddress("overlaps", "weights"));
+}
+
+TEST_F(MistakeTest, FaultNeverFires) {
+  mock_.Inject({.weights_name = "misspelt"});
+  ASSERT_OK(backend_->Pack(Source("w")));
+  EXPECT_THAT(mock_.Mistakes(), ElementsAre(TooSoon("has not fired", "misspelt")));
+  mock_.ClearFaults();
+  EXPECT_THAT(mock_.Mistakes(), IsEmpty());
+}
+
+TEST_F(MistakeTest, DownloadsDestinationIsReusedBeforeTheWait) {
+  std::vector<std::byte> host(128);
+  ASSERT_OK(stream_.Run(Download{.from = x_.data(), .to = host}));
+  std::ranges::fill(host, std::byte{7});  // As its next owner would, after a free.
+  EXPECT_THAT(stream_.Synchronize(), TooSoon("freed or changed the destination"));
+  EXPECT_THAT(host, Each(std::byte{7}));
+}
+
+// Anything quadratic would outlast the test's limit.
+TEST_F(RightTest, TwoStreamsQueueMuchWork) {
+  for (int i = 0; i < 30'000; ++i) {
+    ASSERT_OK(stream_.Run(Fill{.to = Row(x_)}));
+    ASSERT_OK(other_stream_.Run(Fill{.to = Row(y_)}));
+  }
 }
 
 TEST_F(MistakeTest, NewMemoryIsRead) {

@@ -92,6 +92,32 @@ TEST_F(RegistryTest, RefusesPluginsThatAreDamagedOrOfAnotherBuild) {
   EXPECT_THAT(Outcome("cuda"), HasSubstr("another build (Nybble 0.0.0)"));
 }
 
+TEST_F(RegistryTest, AutoSaysWhatItPassesOverUnlessThatIsAbsent) {
+  std::vector<std::string> reasons;
+  const BackendOptions options = {
+      .on_fallback = [&](const absl::Status& reason) { reasons.emplace_back(reason.message()); }};
+  EXPECT_EQ(CreateBackend("auto", options).value()->Describe().backend, "cpu");
+  EXPECT_THAT(reasons, ::testing::IsEmpty());
+
+  // A folder of its own, since a library stays loaded under its path.
+  const fs::path folder = folder_ / "two devices";
+  fs::create_directory(folder);
+  fs::copy_file(NYBBLE_STAND_IN_PLUGIN, folder / plugin_.filename());
+  setenv("NYBBLE_BACKEND_PATH", folder.c_str(), 1);
+  EXPECT_EQ(CreateBackend("auto", options).value()->DeviceName(), "MockDevice:1");
+  EXPECT_THAT(reasons, ::testing::ElementsAre("cuda:0: no code for it"));
+  const BackendInfo cuda = ListBackends().front();
+  EXPECT_EQ(cuda.devices.at(0).name, "new");
+  EXPECT_EQ(cuda.unusable_devices.at(0).name, "old");
+}
+
+TEST_F(RegistryTest, WithoutAGpuAutoLoadsNoVendorsMathLibrary) {
+  ASSERT_EQ(Outcome("auto"), "cpu");
+  std::ifstream maps("/proc/self/maps");
+  const std::string loaded(std::istreambuf_iterator<char>(maps), {});
+  EXPECT_THAT(loaded, AllOf(HasSubstr("libnybble"), ::testing::Not(HasSubstr("libcublas"))));
+}
+
 TEST_F(RegistryTest, NeverLoadsFromTheWorkingDirectory) {
   fs::copy_file(NYBBLE_FOREIGN_PLUGIN, plugin_);
   const fs::path earlier = fs::current_path();

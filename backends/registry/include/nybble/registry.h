@@ -25,6 +25,7 @@ struct BackendInfo {
   std::string name = {};
   absl::Status status = {};  // Why it is unavailable, if it is.
   std::vector<DeviceDescription> devices = {};
+  std::vector<DeviceDescription> unusable_devices = {};  // Each has the reason as its status.
 };
 
 // Every backend that `CreateBackend` knows by name, available or not.

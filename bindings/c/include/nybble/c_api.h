@@ -500,6 +500,7 @@ typedef struct NybbleArgMax {
   NybbleOperationKind kind;
   NybbleTensor x;
   NybbleTensor ids;
+  int64_t require_finite;
 } NybbleArgMax;
 
 typedef struct NybbleCopy {

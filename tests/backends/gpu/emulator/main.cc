@@ -61,10 +61,11 @@ class EmulatedVendor final : public FloatVendor<Runtime> {
     Declare<PairArguments>({common.merge, common.merge_whole});
     Declare<CombineArguments>({common.combine});
     Declare<RouteArguments>({common.route_few, common.choose_experts, common.sort_choices});
-    const auto [rope, rope_whole, arg_max, append, spans, merge, tensor] = FloatAttentionKernels();
+    const auto [rope, rope_whole, arg_max, append, spans, merge, check, tensor] =
+        FloatAttentionKernels();
     Declare<RopeArguments>({rope, rope_whole});
     Declare<ArgMaxArguments>({arg_max});
-    Declare<AttentionArguments>({append, spans, merge});
+    Declare<AttentionArguments>({append, spans, merge, check});
     for (const auto& kernels : tensor) Declare<AttentionArguments>({kernels.prompt, kernels.spans});
   }
 
@@ -93,9 +94,8 @@ class EmulatedVendor final : public FloatVendor<Runtime> {
   std::optional<std::int64_t> LibraryGemmScratch(const GemmArguments& gemm) const override {
     return wave_lanes_ == kLanes && BlasCall::For(gemm) ? std::optional(0) : std::nullopt;
   }
-  absl::Status RunLibraryGemm(const GemmArguments& gemm, std::span<std::byte> /*scratch*/,
-                              void* stream) override {
-    return Runtime::Queue(AsStream(stream),
+  absl::Status RunLibraryGemm(const GemmArguments& gemm, const Target& target) override {
+    return Runtime::Queue(AsStream(target.stream),
                           [gemm] { return RunBlas(BlasCall::For(gemm).value(), gemm.accumulate); });
   }
 

@@ -104,6 +104,7 @@ class NYBBLE_API MockControl : public Extension {
   // The last 10,000 calls, oldest first.
   virtual std::vector<MockCall> Calls() const = 0;
   // The first 100 mistakes that the device reported, even if the application ignored the status.
+  // Then one for each fault that has neither fired nor been cleared, since it has tested nothing.
   virtual std::vector<absl::Status> Mistakes() const = 0;
   // Forgets both.
   virtual void ClearLog() = 0;

@@ -1,0 +1,53 @@
+#include "backends/mock/operation_checks.h"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "absl/container/flat_hash_map.h"
+#include "backend/operand_checks.h"
+#include "backends/cpu/views.h"
+#include "base/status.h"
+
+namespace nybble::mock {
+
+absl::Status CheckRawBytesApart(std::span<const Operand> operands) {
+  for (const Operand& raw : operands) {
+    if (!raw.is_raw) continue;
+    for (const Operand& other : operands) {
+      if (&other == &raw || !(raw.written || other.written)) continue;
+      NYBBLE_RETURN_IF_ERROR(CheckApart({raw.name, raw.view}, {other.name, other.view}));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckHostCanReach(const Operation& operation, std::span<const Access> accesses) {
+  if (operation.As<HostFunction>() == nullptr ||
+      std::ranges::all_of(accesses, &Access::is_pinned)) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument("a view is device memory, but on a GPU it must be pinned");
+}
+
+absl::Status CheckDestinationsDiffer(const Operation& operation) {
+  const auto* op = operation.As<GroupedLinear>();
+  if (op == nullptr || !op->destination_rows) return absl::OkStatus();
+  const auto offset = [&](std::int64_t expert) {
+    return std::clamp<std::int64_t>(cpu::IdAt(op->offsets, expert), 0, op->slots());
+  };
+  absl::flat_hash_map<std::int64_t, std::int64_t> slot_of_row;
+  for (std::int64_t expert = 0, slot = 0; expert < op->experts(); ++expert) {
+    if (cpu::IdAt(op->expert_places, expert) == GroupedLinear::kAbsent) continue;
+    for (slot = std::max(slot, offset(expert)); slot < offset(expert + 1); ++slot) {
+      const std::int64_t row = cpu::IdAt(op->destination_rows, slot);
+      if (!cpu::InRange(row, op->y.rows)) continue;
+      if (const auto [earlier, is_new] = slot_of_row.emplace(row, slot); !is_new) {
+        return InvalidArgument("slots %d and %d both have the destination row %d", earlier->second,
+                               slot, row);
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace nybble::mock
