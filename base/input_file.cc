@@ -45,6 +45,7 @@ absl::StatusOr<std::shared_ptr<InputFile>> InputFile::Open(const std::string& pa
   if (!S_ISREG(facts.st_mode)) return InvalidArgument("%s: not a regular file", Printable(path));
   file->size_ = facts.st_size;
   file->inode_ = facts.st_ino;
+  file->modified_ = facts.st_mtim;
   return file;
 }
 
@@ -64,12 +65,26 @@ absl::Status InputFile::Read(std::int64_t offset, std::span<std::byte> bytes) co
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) return SystemError(path_, errno);
     if (count == 0) {
-      return Damaged(absl::StrFormat("it has shrunk from %d bytes since it was opened", size_));
+      NYBBLE_RETURN_IF_ERROR(CheckUnchanged(descriptor));
+      return CutShort("what its size promises");
     }
     bytes = bytes.subspan(count);
     offset += count;
   }
-  return absl::OkStatus();
+  return CheckUnchanged(descriptor);
+}
+
+// A writer sets the time before it changes a byte, so this comes after the read.
+absl::Status InputFile::CheckUnchanged(int descriptor) const {
+  struct stat facts = {};
+  if (fstat(descriptor, &facts) != 0) return SystemError(path_, errno);
+  if (facts.st_size == size_ && facts.st_mtim.tv_sec == modified_.tv_sec &&
+      facts.st_mtim.tv_nsec == modified_.tv_nsec) {
+    return absl::OkStatus();
+  }
+  return Damaged(facts.st_size < size_
+                     ? absl::StrFormat("it has shrunk from %d bytes since it was opened", size_)
+                     : "it has changed since it was opened");
 }
 
 absl::StatusOr<std::string> InputFile::ReadText(std::int64_t offset, std::int64_t length) const {

@@ -1,11 +1,12 @@
 // Files are read with pread and never mapped, so that one that shrinks gives a status, not a
-// signal.
+// signal. So does one that changes.
 
 #ifndef NYBBLE_BASE_INPUT_FILE_H_
 #define NYBBLE_BASE_INPUT_FILE_H_
 
 #include <cstddef>
 #include <cstdint>
+#include <ctime>
 #include <memory>
 #include <span>
 #include <string>
@@ -43,11 +44,14 @@ class InputFile {
  private:
   explicit InputFile(std::string path) : path_(std::move(path)) {}
 
+  absl::Status CheckUnchanged(int descriptor) const;
+
   std::string path_;
   std::string absolute_path_;  // Set once it is closed between reads.
   int descriptor_ = -1;
   std::int64_t size_ = 0;
   std::uint64_t inode_ = 0;
+  std::timespec modified_ = {};
 };
 
 // Part of a file, or borrowed memory.

@@ -4,28 +4,20 @@
 #define NYBBLE_BASE_TEXT_H_
 
 #include <cstddef>
-#include <cstdint>
 #include <string>
 #include <string_view>
 
+#include "base/utf8.h"
+
 namespace nybble {
 
-// The bytes of the first character of `text`, or zero unless that is valid UTF-8 and neither
-// controls a terminal nor reorders a line.
-constexpr std::size_t PrintableLength(std::string_view text) {
-  const auto lead = static_cast<std::uint8_t>(text.front());
-  if (lead < 0x80) return lead >= 0x20 && lead != 0x7F ? 1 : 0;
-  const std::size_t length = lead >= 0xF0 ? 4 : lead >= 0xE0 ? 3 : 2;
-  if (lead < 0xC0 || lead > 0xF4 || text.size() < length) return 0;
-  std::uint32_t code = lead & (0x7FU >> length);
-  for (const char next : text.substr(1, length - 1)) {
-    if ((next & 0xC0) != 0x80) return 0;
-    code = code << 6 | (next & 0x3F);
-  }
-  const std::uint32_t lowest = length == 2 ? 0xA0 : length == 3 ? 0x800 : 0x10000;
-  const bool invalid = code < lowest || code > 0x10FFFF || (code >= 0xD800 && code < 0xE000);
+// The bytes of the first character of `text`, or zero unless that is valid UTF-8, is allowed in
+// XML, and neither controls a terminal nor reorders a line.
+inline std::size_t PrintableLength(std::string_view text) {
+  const auto [kind, bytes, code] = FirstCharacter(text);
+  const bool controls = code < 0x20 || (code >= 0x7F && code < 0xA0);
   const bool reorders = (code >= 0x2028 && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069);
-  return invalid || reorders ? 0 : length;
+  return controls || reorders || U_IS_UNICODE_NONCHAR(code) ? 0 : bytes;
 }
 
 // Writes every other byte as \xNN, and ends in "..." once `limit` bytes are written.

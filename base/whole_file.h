@@ -1,20 +1,24 @@
+// Reading a file whole. `path` may be a pipe, or "-" for standard input.
+
 #ifndef NYBBLE_BASE_WHOLE_FILE_H_
 #define NYBBLE_BASE_WHOLE_FILE_H_
 
+#include <cstddef>
+#include <limits>
 #include <string>
-#include <string_view>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
 namespace nybble {
 
-// `path` may be a pipe.
-absl::StatusOr<std::string> ReadWholeFile(const std::string& path);
+inline constexpr std::size_t kMostTextBytes = std::size_t{512} << 20;
 
-// The file appears whole or not at all, on a full disk or an interrupt too, and one that was there
-// stays until then. A pipe or a device is written in place.
-absl::Status WriteWholeFile(const std::string& path, std::string_view contents);
+absl::StatusOr<std::string> ReadWholeFile(
+    const std::string& path, std::size_t most_bytes = std::numeric_limits<std::size_t>::max());
+
+// The text as UTF-8, however an editor saved it: in UTF-8 or in what its byte-order mark says.
+// Lines end in a line feed alone, and the last line does not.
+absl::StatusOr<std::string> ReadTextFile(const std::string& path);
 
 }  // namespace nybble
 

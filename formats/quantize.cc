@@ -8,11 +8,11 @@
 #include <utility>
 #include <vector>
 
+#include "base/half.h"
+#include "base/status.h"
 #include "formats/blocks.h"
 #include "formats/group_fit.h"
-#include "base/half.h"
 #include "formats/rows.h"
-#include "base/status.h"
 
 namespace nybble {
 namespace {

@@ -7,10 +7,10 @@
 #include <optional>
 #include <utility>
 
-#include "formats/blocks.h"
 #include "base/half.h"
-#include "formats/rows.h"
 #include "base/status.h"
+#include "formats/blocks.h"
+#include "formats/rows.h"
 
 namespace nybble::testing {
 namespace {

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "formats/blocks.h"
 #include "base/half.h"
+#include "formats/blocks.h"
 
 namespace nybble {
 

@@ -7,11 +7,11 @@
 #include <vector>
 
 #include "base/arithmetic.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "formats/group_order.h"
 #include "formats/rows.h"
 #include "formats/slices.h"
-#include "base/status.h"
-#include "base/text.h"
 
 namespace nybble {
 namespace {

@@ -9,8 +9,8 @@
 #include <utility>
 
 #include "base/arithmetic.h"
-#include "formats/rows.h"
 #include "base/status.h"
+#include "formats/rows.h"
 
 namespace nybble {
 namespace {

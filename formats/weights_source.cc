@@ -1,12 +1,14 @@
 #include "nybble/weights_source.h"
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 #include <utility>
 
 #include "base/arithmetic.h"
-#include "formats/rows.h"
 #include "base/status.h"
+#include "base/text.h"
+#include "formats/rows.h"
 
 namespace nybble {
 namespace {
@@ -188,6 +190,24 @@ absl::Status WeightsSource::DecodeRows(std::int64_t first_row, std::span<float> 
       }
     }
     return absl::OkStatus();
+  });
+}
+
+absl::Status CheckWritten(const WeightsSource& source) {
+  return CatchOutOfMemory([&] {
+    const auto unfinished = [&](std::string_view what) {
+      return DataLoss("tensor %s %s; the download may not have finished", Quoted(source.name()),
+                      what);
+    };
+    std::vector<float> values(source.info().inputs);
+    for (std::int64_t row = 0; row < source.info().rows(); ++row) {
+      NYBBLE_RETURN_IF_ERROR(source.DecodeRows(row, values));
+      if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
+        return unfinished("holds NaN or infinity");
+      }
+      if (std::ranges::count(values, 0.0F) != std::ssize(values)) return absl::OkStatus();
+    }
+    return unfinished("is all zeros");
   });
 }
 

@@ -41,6 +41,7 @@ struct StoredTensor {
 struct Container {
   std::string_view kind = {};
   std::vector<std::string> files = {};
+  std::vector<std::string> companions = {};  // The configurations and the index.
   Metadata::Entries metadata = {};
   std::vector<StoredTensor> tensors = {};
   std::string unread_layout = {};  // The quantization's name, if it is not one that Nybble reads.

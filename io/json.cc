@@ -6,11 +6,11 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
-#include "io/container.h"
 #include "base/input_file.h"
-#include "io/signature.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "io/container.h"
+#include "io/signature.h"
 
 namespace nybble {
 namespace {
@@ -21,7 +21,10 @@ class MemberWalker final : public nlohmann::json::json_sax_t {
 
   const absl::Status& status() const { return status_; }
 
-  bool null() override { return IsInObject(); }
+  bool null() override {
+    if (IsInArray()) ++arrays_.back().count;
+    return IsInObject();
+  }
   bool boolean(bool value) override { return Take({value}); }
   bool number_integer(std::int64_t value) override { return Take({value}); }
   bool number_unsigned(std::uint64_t value) override { return Take(UnsignedValue(value)); }
@@ -31,11 +34,8 @@ class MemberWalker final : public nlohmann::json::json_sax_t {
 
   bool start_object(std::size_t /*size*/) override {
     if (!CanNest()) return false;
-    if (!arrays_.empty()) {
-      ++skipped_objects_;
-    } else if (!path_.empty()) {
-      status_ = visit_(path_, nullptr);
-    }
+    EnterElement();
+    if (!path_.empty()) status_ = visit_(path_, nullptr);
     path_.emplace_back();
     return status_.ok();
   }
@@ -44,19 +44,21 @@ class MemberWalker final : public nlohmann::json::json_sax_t {
     return true;
   }
   bool end_object() override {
-    if (skipped_objects_ > 0) --skipped_objects_;
     path_.pop_back();
+    LeaveElement();
     return true;
   }
 
   bool start_array(std::size_t /*size*/) override {
     if (!IsInObject() || !CanNest()) return false;
-    arrays_.push_back({std::vector<std::int64_t>()});
+    EnterElement();
+    arrays_.push_back({.names = path_.size()});
     return true;
   }
   bool end_array() override {
-    MetadataValue array = std::move(arrays_.back());
+    MetadataValue array = std::move(arrays_.back().values);
     arrays_.pop_back();
+    if (LeaveElement()) --arrays_.back().count;
     return Take(std::move(array));
   }
 
@@ -68,24 +70,43 @@ class MemberWalker final : public nlohmann::json::json_sax_t {
   }
 
  private:
+  struct OpenArray {
+    std::size_t names;  // Of the path that leads to it.
+    std::int64_t count = 0;
+    MetadataValue values = {std::vector<std::int64_t>()};
+  };
+
+  bool IsInArray() const { return !arrays_.empty() && arrays_.back().names == path_.size(); }
+
+  // An array or an object that is an element has its index for a name.
+  void EnterElement() {
+    if (IsInArray()) path_.push_back(std::to_string(arrays_.back().count++));
+  }
+  bool LeaveElement() {
+    const bool is_element = !arrays_.empty() && arrays_.back().names + 1 == path_.size();
+    if (is_element) path_.pop_back();
+    return is_element;
+  }
+
   bool IsInObject() {
     if (path_.empty()) status_ = DataLoss("not a JSON object");
     return status_.ok();
   }
 
   bool CanNest() {
-    if (std::ssize(path_) + std::ssize(arrays_) >= kMaxJsonDepth) {
+    if (std::ssize(path_) + (IsInArray() ? 1 : 0) >= kMaxJsonDepth) {
       status_ = DataLoss("JSON passes the limit of %d deep", kMaxJsonDepth);
     }
     return status_.ok();
   }
 
   bool Take(MetadataValue value) {
-    if (!IsInObject() || skipped_objects_ > 0) return status_.ok();
-    if (arrays_.empty()) {
-      status_ = visit_(path_, &value);
+    if (!IsInObject()) return false;
+    if (IsInArray()) {
+      ++arrays_.back().count;
+      AppendElement(std::move(value), arrays_.back().values);
     } else {
-      AppendElement(std::move(value), arrays_.back());
+      status_ = visit_(path_, &value);
     }
     return status_.ok();
   }
@@ -93,8 +114,7 @@ class MemberWalker final : public nlohmann::json::json_sax_t {
   const JsonVisitor& visit_;
   absl::Status status_;
   std::vector<std::string> path_;
-  std::vector<MetadataValue> arrays_;  // Those that are open, outermost first.
-  int skipped_objects_ = 0;
+  std::vector<OpenArray> arrays_;  // Outermost first.
 };
 
 // Python writes these where JSON has no way to.

@@ -19,7 +19,8 @@ namespace nybble {
 using JsonVisitor =
     std::function<absl::Status(std::span<const std::string> path, MetadataValue* value)>;
 
-// Visits the members of the object in `text` in order, but for nulls and objects inside arrays.
+// Visits the members of the object in `text` in order, but for nulls. An object inside an array is
+// not among that array's values: its index there is one more name in the path of its members.
 absl::Status VisitJson(std::string_view text, const JsonVisitor& visit);
 
 // The same for a file as people and Python write them: with a byte-order mark, comments, or NaN and

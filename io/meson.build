@@ -1,10 +1,15 @@
 public_includes += include_directories('include')
 io_sources = files(
   'checkpoints/code_tiles.cc',
+  'checkpoints/compressed_tensors.cc',
+  'checkpoints/gptq_awq.cc',
   'checkpoints/grouped_arrays.cc',
+  'checkpoints/module_parts.cc',
   'checkpoints/panels.cc',
   'checkpoints/quantization_config.cc',
   'checkpoints/quantized_modules.cc',
+  'checkpoints/settings.cc',
+  'checkpoints/weight_only.cc',
   'container.cc',
   'gguf/gguf.cc',
   'gguf/gguf_header.cc',

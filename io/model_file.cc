@@ -4,12 +4,12 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
-#include "io/container.h"
-#include "io/gguf/gguf.h"
-#include "io/checkpoints/grouped_arrays.h"
-#include "io/model_folder.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "io/checkpoints/grouped_arrays.h"
+#include "io/container.h"
+#include "io/gguf/gguf.h"
+#include "io/model_folder.h"
 
 namespace nybble {
 namespace {
@@ -97,6 +97,10 @@ absl::StatusOr<ModelFile> ModelFile::Open(std::string_view path) {
 std::string_view ModelFile::container() const { return state_->container.kind; }
 
 std::span<const std::string> ModelFile::files() const { return state_->container.files; }
+
+std::span<const std::string> ModelFile::companion_files() const {
+  return state_->container.companions;
+}
 
 const Metadata& ModelFile::metadata() const { return state_->metadata; }
 

@@ -11,15 +11,15 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
-#include "io/gguf/gguf.h"
 #include "base/input_file.h"
-#include "io/json.h"
-#include "io/checkpoints/quantization_config.h"
-#include "io/checkpoints/quantized_modules.h"
-#include "io/safetensors/safetensors.h"
-#include "io/signature.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "io/checkpoints/quantization_config.h"
+#include "io/checkpoints/quantized_modules.h"
+#include "io/gguf/gguf.h"
+#include "io/json.h"
+#include "io/safetensors/safetensors.h"
+#include "io/signature.h"
 
 // Paths are never resolved: in the hub's cache a file is a link into a folder of nameless blobs,
 // and its companions lie beside the link.
@@ -69,6 +69,16 @@ absl::StatusOr<Names> ReadIndex(const fs::path& index) {
                          Printable(index.native()));
 }
 
+// Whether none of its shards is there, as after a model was saved again in other pieces.
+bool IsLeftOver(const fs::path& index) {
+  const auto exists = [&](const std::string& shard) {
+    std::error_code ignored;
+    return fs::exists(fs::symlink_status(index.parent_path() / shard, ignored));
+  };
+  const absl::StatusOr<Names> shards = ReadIndex(index);
+  return shards.ok() && std::ranges::none_of(*shards, exists);
+}
+
 // The files of the model that a safetensors file belongs to.
 absl::StatusOr<Names> FindShards(const fs::path& file) {
   const std::string name = file.filename();
@@ -97,6 +107,11 @@ absl::StatusOr<Container> ReadSafetensors(const fs::path& folder, const Names& s
     NYBBLE_RETURN_IF_ERROR(file.status());
     NYBBLE_ASSIGN_OR_RETURN(Container shard, ReadSafetensorsHeader(*file));
     NYBBLE_RETURN_IF_ERROR(model.AddShard(**file, std::move(shard)));
+  }
+  for (const std::string& name : ListFolder(folder, ".json")) {
+    if (name.ends_with(kIndexEnding) || std::ranges::count(kConfigurationFiles, name) != 0) {
+      model.companions.push_back(folder / name);
+    }
   }
   absl::StatusOr<Configuration> configuration = ReadConfiguration(folder);
   // Floats mean the same whatever lies beside them.
@@ -132,11 +147,19 @@ std::vector<std::string> DistinctModels(const Names& names) {
 
 absl::StatusOr<fs::path> ChooseFile(const fs::path& folder) {
   const Names present = ListFolder(folder, "");
-  for (const char* usual : {"model.safetensors", "model.safetensors.index.json"}) {
-    if (present.contains(usual)) return folder / usual;
+  if (present.contains("model.safetensors")) return folder / "model.safetensors";
+  Names indexes = ListFolder(folder, kIndexEnding);
+  const Names shards = ListFolder(folder, ".safetensors");
+  const Names ggufs = ListFolder(folder, ".gguf");
+  // With nothing else, an index says best what is missing.
+  if (!shards.empty() || !ggufs.empty()) {
+    std::erase_if(indexes, [&](const std::string& index) { return IsLeftOver(folder / index); });
   }
-  for (const std::string_view ending : {kIndexEnding, {".safetensors"}, {".gguf"}}) {
-    const std::vector<std::string> models = DistinctModels(ListFolder(folder, ending));
+  if (const char* usual = "model.safetensors.index.json"; indexes.contains(usual)) {
+    return folder / usual;
+  }
+  for (const Names* names : {&std::as_const(indexes), &shards, &ggufs}) {
+    const std::vector<std::string> models = DistinctModels(*names);
     if (models.size() == 1) return folder / models[0];
     if (models.empty()) continue;
     return InvalidArgument("%s: it holds several models, such as %s and %s; name one file",

@@ -6,7 +6,7 @@ tokenizer_sources = files(
   'text/sentence_piece.cc',
   'text/splitter.cc',
   'text/tokenizer.cc',
-  'text/utf8.cc',
+  'text/utf8_stream.cc',
   'text/vocabulary.cc',
 )
 
@@ -19,13 +19,14 @@ models_dep = declare_dependency(
     'architectures/config.cc',
     'architectures/decoder.cc',
     'engine/generate.cc',
+    'architectures/keys.cc',
     'architectures/loader.cc',
     'architectures/model.cc',
     'engine/perplexity.cc',
     'engine/sampler.cc',
     'engine/sequence.cc',
     include_directories: root_include,
-    dependencies: [nybble_dep, pcre2_dep],
+    dependencies: [nybble_dep, icu_dep, pcre2_dep],
     # Sanitized, it takes far longer to optimise than to run.
     override_options: get_option('b_sanitize') == 'none' ? ['optimization=2'] : ['optimization=0'],
   ),

@@ -67,25 +67,26 @@ void TransposeFields(const Tile& tile, std::int64_t first_input, std::int64_t in
   }
 }
 
-int LaneOf(Packing packing, int bits, int output) {
-  if (!HasOutputsInWords(packing)) return output;
-  const int fields = 32 / bits;
-  const int position = packing == Packing::kAwq ? AwqPosition(output % 8) : output % fields;
-  return position * (kTileOutputs / fields) + output / fields;
-}
-
 }  // namespace
 
-CodeRearranger::CodeRearranger(Packing packing, const GroupedShape& shape,
+CodeRearranger::CodeRearranger(const GroupedArrays& arrays,
                                std::span<const std::int32_t> input_order, int bias)
-    : packing_(packing),
-      shape_(shape),
+    : packing_(arrays.packing),
+      shape_(arrays.shape),
+      awq_(arrays.awq),
       input_order_(input_order),
       bias_(bias),
-      stored_bits_(shape.bits <= 4 ? 4 : 8),
-      columns_(input_order.empty() ? shape.inputs : std::ssize(input_order)),
-      source_words_(CeilDiv(shape.inputs * shape.bits, 32)),
-      whole_tile_(!input_order.empty() || shape.bits != stored_bits_ ? source_words_ : 0) {}
+      stored_bits_(shape_.bits <= 4 ? 4 : 8),
+      columns_(input_order.empty() ? shape_.inputs : std::ssize(input_order)),
+      source_words_(CeilDiv(shape_.inputs * shape_.bits, 32)),
+      whole_tile_(!input_order.empty() || shape_.bits != stored_bits_ ? source_words_ : 0) {}
+
+int CodeRearranger::LaneOf(int output) const {
+  if (!HasOutputsInWords(packing_)) return output;
+  const int fields = 32 / shape_.bits;
+  const int position = packing_ == Packing::kAwq ? awq_.PositionOf(output) : output % fields;
+  return position * (kTileOutputs / fields) + output / fields;
+}
 
 void CodeRearranger::Write(const Tile& tile) {
   const bool in_rows =
@@ -96,7 +97,7 @@ void CodeRearranger::Write(const Tile& tile) {
     Load(tile, word, whole_tile_[word]);
   }
   int lane_of[kTileOutputs] = {};
-  for (int n = 0; n < tile.outputs; ++n) lane_of[n] = LaneOf(packing_, shape_.bits, n);
+  for (int n = 0; n < tile.outputs; ++n) lane_of[n] = LaneOf(n);
   const std::int64_t code_bytes = CeilDiv(columns_ * stored_bits_, 8);
   Lanes block[kBlockWords] = {};
   for (std::int64_t at = 0; at < code_bytes; at += 4 * kBlockWords) {
@@ -148,7 +149,7 @@ void CodeRearranger::Load(const Tile& tile, std::int64_t word, Lanes& lanes) con
       std::memcpy(&lanes.of[n], codes + 4 * (source_words_ * n + word), 4);
     }
   } else if (shape_.bits == 4) {
-    const std::uint32_t flip = packing_ == Packing::kAwq ? 0 : InEveryField(8, 4);
+    const std::uint32_t flip = InEveryField(packing_ == Packing::kAwq ? awq_.flip() : 8, 4);
     TransposeFields<4>(tile, 8 * word, shape_.inputs, flip, lanes.of);
   } else {
     TransposeFields<8>(tile, 4 * word, shape_.inputs, InEveryField(128, 8), lanes.of);

@@ -35,8 +35,7 @@ class CodeRearranger {
  public:
   // `input_order` is borrowed, and empty for kWeightOnlyTransposed. `bias` is added to widened
   // codes.
-  CodeRearranger(Packing packing, const GroupedShape& shape,
-                 std::span<const std::int32_t> input_order, int bias);
+  CodeRearranger(const GroupedArrays& arrays, std::span<const std::int32_t> input_order, int bias);
 
   void Write(const Tile& tile);
 
@@ -46,12 +45,14 @@ class CodeRearranger {
     std::uint32_t of[kTileOutputs];
   };
 
+  int LaneOf(int output) const;
   void WriteRows(const Tile& tile) const;
   void Load(const Tile& tile, std::int64_t word, Lanes& lanes) const;
   void Regroup(int width, std::int64_t word, Lanes& lanes) const;
 
   Packing packing_;
   GroupedShape shape_;
+  AwqVariant awq_;
   std::span<const std::int32_t> input_order_;
   int bias_;
   int stored_bits_;
@@ -64,9 +65,6 @@ class CodeRearranger {
 constexpr std::uint32_t InEveryField(std::uint32_t value, int bits) {
   return value * (0xFFFFFFFFU / ((1U << bits) - 1));
 }
-
-// Where AWQ puts each of eight outputs in their word.
-constexpr int AwqPosition(int output) { return output / 2 + 4 * (output % 2); }
 
 }  // namespace nybble
 

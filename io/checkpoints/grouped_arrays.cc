@@ -10,11 +10,11 @@
 #include <vector>
 
 #include "base/arithmetic.h"
-#include "io/checkpoints/code_tiles.h"
-#include "formats/group_order.h"
-#include "io/checkpoints/panels.h"
-#include "formats/rows.h"
 #include "base/status.h"
+#include "formats/group_order.h"
+#include "formats/rows.h"
+#include "io/checkpoints/code_tiles.h"
+#include "io/checkpoints/panels.h"
 
 namespace nybble {
 namespace {
@@ -144,17 +144,25 @@ absl::StatusOr<bool> AllFieldsAre(const ByteRange& words, int bits, int value) {
   return true;
 }
 
-// Symmetric GPTQ stores its zero points all the same. Without them kernels have less to read.
+// Symmetric GPTQ and AWQ store their zero points all the same. Without them kernels have less to
+// read. Some GPTQ has the centre as the other version stores it, and its label is then mistaken.
 absl::Status DropCentredZeros(GroupedArrays& arrays) {
-  if (arrays.packing != Packing::kGptq) return absl::OkStatus();
+  const bool is_gptq = arrays.packing == Packing::kGptq;
+  if (!is_gptq && arrays.packing != Packing::kAwq) return absl::OkStatus();
   const int bits = arrays.shape.bits;
-  for (const bool is_v2 : {false, true}) {
-    if (arrays.gptq_zeros && is_v2 != (arrays.gptq_zeros == GptqZeros::kV2)) continue;
-    const int centre = (1 << (bits - 1)) - (is_v2 ? 0 : 1);
+  const bool trusts_label = arrays.gptq_zeros && arrays.is_symmetric == false;
+  for (const bool is_one_less : {true, false}) {
+    const bool is_labelled = is_one_less == (arrays.gptq_zeros != GptqZeros::kV2);
+    if (!is_labelled && (trusts_label || !is_gptq)) continue;
+    const int centre = ((1 << (bits - 1)) ^ arrays.awq.flip()) - (is_one_less ? 1 : 0);
     NYBBLE_ASSIGN_OR_RETURN(const bool centred, AllFieldsAre(arrays.zeros, bits, centre));
     if (centred) arrays.zeros = {};
   }
-  if (arrays.gptq_zeros || arrays.zeros.empty()) return absl::OkStatus();
+  if (arrays.zeros.empty()) return absl::OkStatus();
+  if (arrays.is_symmetric == true) {
+    return DataLoss("the configuration says that it is symmetric, but its qzeros are off centre");
+  }
+  if (arrays.gptq_zeros) return absl::OkStatus();
   return NotFound(
       "no quantize_config.json or config.json beside it says whether its zero points are GPTQ v1 "
       "or v2");
@@ -175,7 +183,7 @@ class Transcoder {
     // With no zero points, widened codes must keep their distance from the centre.
     const int bias =
         arrays_.zeros.empty() ? (1 << (layout_.bits() - 1)) - (1 << (arrays_.shape.bits - 1)) : 0;
-    CodeRearranger rearranger(arrays_.packing, arrays_.shape, order_.input_order, bias);
+    CodeRearranger rearranger(arrays_, order_.input_order, bias);
     auto* next = reinterpret_cast<std::uint8_t*>(bytes.data());
     const std::int64_t end_row = row + std::ssize(bytes) / layout_.bytes();
     while (row < end_row) {
@@ -241,7 +249,7 @@ class Transcoder {
     const std::int64_t group_stride = by_output ? 4 : strip.line_stride;
     const std::int64_t word_stride = by_output ? 4 * source_groups_ : 4;
     const std::int64_t field =
-        arrays_.packing == Packing::kAwq ? n / 8 * 8 + AwqPosition(n % 8) : n;
+        arrays_.packing == Packing::kAwq ? n / 8 * 8 + arrays_.awq.PositionOf(n % 8) : n;
     const std::uint8_t* from = strip.data + field * bits / 32 * word_stride;
     const int shift = static_cast<int>(field * bits % 32);
     const bool borrows = arrays_.gptq_zeros == GptqZeros::kV1GptqModel && bits != 3;
@@ -252,7 +260,7 @@ class Transcoder {
       std::memcpy(&word, from + group * group_stride, 4);
       std::uint32_t zero = (word + word_addend) >> shift;
       if (shift + bits > 32) zero |= from[group * group_stride + word_stride] << (32 - shift);
-      *to++ = (zero + field_addend) & ((1U << bits) - 1);
+      *to++ = ((zero ^ arrays_.awq.flip()) + field_addend) & ((1U << bits) - 1);
     }
   }
 
@@ -303,7 +311,8 @@ absl::StatusOr<WeightsSource> BorrowGptq(const GptqArrays& arrays) {
                           .scales = ByteRange(arrays.scales),
                           .zeros = ByteRange(arrays.qzeros),
                           .group_index = ByteRange(arrays.g_idx),
-                          .gptq_zeros = arrays.zeros});
+                          .gptq_zeros = arrays.zeros,
+                          .is_symmetric = false});
 }
 
 absl::StatusOr<WeightsSource> BorrowAwq(const AwqArrays& arrays) {

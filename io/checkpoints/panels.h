@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "io/checkpoints/code_tiles.h"
 #include "base/input_file.h"
+#include "io/checkpoints/code_tiles.h"
 
 namespace nybble {
 

@@ -7,8 +7,10 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
+#include "io/checkpoints/grouped_arrays.h"
 #include "nybble/grouped_weights.h"
 #include "nybble/metadata.h"
 
@@ -31,12 +33,27 @@ struct QuantizationConfig {
   std::set<std::int64_t> bit_widths = {};
   std::set<std::int64_t> group_sizes = {};
   std::optional<GptqZeros> gptq_zeros = {};  // Empty if there is no configuration.
+  AwqVariant awq = {};
+
+  // What is said of every module, and its tensors must bear out.
+  std::optional<bool> is_symmetric = {};
+  bool needs_zeros = false;
+  bool needs_group_index = false;
+  bool needs_input_scale = false;
+
+  // Why no quantized module can be read, such as a setting that Nybble does not apply.
+  absl::Status refusal = {};
+  bool refuses_float_matrices = false;  // That holds for them too.
 };
 
 struct Configuration {
   Metadata::Entries metadata = {};  // config.json
   QuantizationConfig quantization = {};
 };
+
+inline constexpr std::string_view kConfigurationFiles[] = {
+    "quantize_config.json", "quantization_config.json", "quant_config.json", "config.json",
+    "hf_quant_config.json"};
 
 // Any of the files may be missing.
 absl::StatusOr<Configuration> ReadConfiguration(const std::string& folder);

@@ -2,8 +2,8 @@
 #define NYBBLE_IO_CHECKPOINTS_QUANTIZED_MODULES_H_
 
 #include "absl/status/status.h"
-#include "io/container.h"
 #include "io/checkpoints/quantization_config.h"
+#include "io/container.h"
 
 namespace nybble {
 

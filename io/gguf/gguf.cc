@@ -6,11 +6,11 @@
 #include <string>
 #include <utility>
 
+#include "base/status.h"
+#include "base/text.h"
 #include "formats/blocks.h"
 #include "formats/rows.h"
 #include "io/signature.h"
-#include "base/status.h"
-#include "base/text.h"
 
 namespace nybble {
 namespace {
@@ -69,6 +69,21 @@ void NameOllamaTypes(Container& model) {
   }
 }
 
+// ComfyUI's converter reshapes a tensor to suit the blocks, and keeps its true shape in a key.
+void RestoreShape(const Metadata::Entries& metadata, StoredTensor& tensor) {
+  const std::string key = "comfy.gguf.orig_shape." + tensor.info.name;
+  const auto entry = metadata.find(key);
+  if (entry == metadata.end()) return;
+  const auto* shape = std::get_if<std::vector<std::int64_t>>(&entry->second.value);
+  if (shape == nullptr || std::ssize(*shape) > kMaxRank ||
+      CountElements(*shape) != CountElements(tensor.info.shape)) {
+    tensor.refusal =
+        DataLoss("%s is no shape for its %s values", Quoted(key), ShapeText(tensor.info.shape));
+    return;
+  }
+  tensor.info.shape = *shape;
+}
+
 }  // namespace
 
 absl::StatusOr<Container> ReadGguf(const std::shared_ptr<InputFile>& file) {
@@ -80,6 +95,7 @@ absl::StatusOr<Container> ReadGguf(const std::shared_ptr<InputFile>& file) {
   model.kind = "GGUF";
   NameOllamaTypes(model);
   for (StoredTensor& tensor : model.tensors) {
+    RestoreShape(model.metadata, tensor);
     if (tensor.big_endian && tensor.info.format && !SwapByteOrder(*tensor.info.format, {})) {
       tensor.info.format = std::nullopt;
       tensor.refusal =

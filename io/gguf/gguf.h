@@ -6,8 +6,8 @@
 #include <span>
 
 #include "absl/status/statusor.h"
-#include "io/container.h"
 #include "base/input_file.h"
+#include "io/container.h"
 #include "nybble/format.h"
 
 namespace nybble {

@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "base/arithmetic.h"
-#include "io/gguf/gguf.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "io/gguf/gguf.h"
 
 namespace nybble {
 namespace {

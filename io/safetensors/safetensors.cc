@@ -11,10 +11,10 @@
 #include <vector>
 
 #include "base/arithmetic.h"
-#include "io/json.h"
-#include "io/signature.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "io/json.h"
+#include "io/signature.h"
 
 namespace nybble {
 namespace {

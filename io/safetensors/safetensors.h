@@ -4,8 +4,8 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "io/container.h"
 #include "base/input_file.h"
+#include "io/container.h"
 
 namespace nybble {
 

@@ -22,6 +22,8 @@ absl::StatusOr<Checkpoint> ReadCheckpoint(const ModelFile& file) {
   NYBBLE_ASSIGN_OR_RETURN(checkpoint.config, ReadConfig(file.metadata()));
   for (const TensorInfo& tensor : file.tensors()) {
     NYBBLE_ASSIGN_OR_RETURN(WeightsSource source, file.Source(tensor.name));
+    // A bias may well be zero.
+    if (tensor.name.ends_with(".weight")) NYBBLE_RETURN_IF_ERROR(CheckWritten(source));
     checkpoint.tensors.emplace(tensor.name, std::move(source));
   }
   return checkpoint;

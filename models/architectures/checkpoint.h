@@ -6,9 +6,9 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "models/architectures/config.h"
 #include "nybble/model_file.h"
 #include "nybble/weights_source.h"
-#include "models/architectures/config.h"
 
 namespace nybble::models {
 

@@ -3,15 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <limits>
 #include <numbers>
-#include <optional>
-#include <string>
 #include <string_view>
 
 #include "base/status.h"
 #include "base/text.h"
-#include "models/optional_key.h"
+#include "models/architectures/keys.h"
 
 namespace nybble::models {
 namespace {
@@ -29,57 +26,76 @@ constexpr auto kArchitectures = std::to_array<Architecture>({
     {"qwen3moe", RopePairs::kHalves, true},
 });
 
-// The keys of one architecture. One with no fallback is required.
-class Keys {
- public:
-  Keys(const Metadata& metadata, std::string_view architecture)
-      : metadata_(metadata), prefix_(std::string(architecture) + ".") {}
+// Converters write these, and none of them changes what the architectures here compute on text.
+// llama.cpp does not read the window either. A shared expert or a classifier has tensors, which the
+// loader refuses.
+constexpr std::array kHarmlessKeys = {"attention.layer_norm_epsilon",
+                                      "attention.sliding_window",
+                                      "classifier.output_labels",
+                                      "expert_feed_forward_length",
+                                      "expert_shared_count",
+                                      "expert_shared_feed_forward_length",
+                                      "expert_used_count",
+                                      "feed_forward_length",
+                                      "pooling_type",
+                                      "rope.dimension_sections",
+                                      "rope.freq_base_swa",
+                                      "rope.scaling.finetuned",
+                                      "tensor_data_layout",
+                                      "vocab_size",
+                                      "vocab_size_unpadded"};
 
-  // It fits an int, so that the product of two cannot overflow.
-  absl::StatusOr<int> Size(const char* name, std::optional<std::int64_t> fallback = {},
-                           int least = 1) const {
-    const auto stored = metadata_.Integer(prefix_ + name);
-    NYBBLE_ASSIGN_OR_RETURN(const std::int64_t size, fallback ? OrElse(stored, *fallback) : stored);
-    if (size >= least && size <= std::numeric_limits<int>::max()) return static_cast<int>(size);
-    return DataLoss("%s%s is %d", prefix_, name, size);
+// These mean nothing new while they are one, or true.
+constexpr std::array kKeysOfOne = {
+    "attention.causal",   "attention.rope_pattern",  "embedding_scale",     "expert_gating_func",
+    "expert_group_count", "expert_group_used_count", "expert_weights_norm", "expert_weights_scale",
+    "logit_scale",        "residual_scale"};
+
+// YaRN leaves pairs that turn often in the original context alone, slows those that turn seldom by
+// the whole factor, and blends those between.
+struct Yarn {
+  int original_context = 0;
+  float often = 32;
+  float seldom = 1;
+  bool rounds_pairs = true;
+  float magnitude = 0;  // Zero leaves it to the factor.
+
+  absl::Status Read(Keys& keys, const Config& config) {
+    NYBBLE_ASSIGN_OR_RETURN(original_context, keys.Size("rope.scaling.original_context_length",
+                                                        config.trained_context));
+    NYBBLE_ASSIGN_OR_RETURN(often, keys.Positive("rope.scaling.yarn_beta_fast", often));
+    NYBBLE_ASSIGN_OR_RETURN(seldom, keys.Positive("rope.scaling.yarn_beta_slow", seldom));
+    NYBBLE_ASSIGN_OR_RETURN(rounds_pairs, keys.Flag("rope.scaling.yarn_truncate", rounds_pairs));
+    NYBBLE_ASSIGN_OR_RETURN(magnitude, keys.Positive("rope.scaling.yarn_attn_factor", magnitude));
+    return keys.Require("rope.scaling.yarn_ext_factor", 1);
   }
 
-  // A stored zero also means the fallback, if there is one.
-  absl::StatusOr<float> Positive(const char* name, std::optional<float> fallback = {}) const {
-    const auto stored = metadata_.Real(prefix_ + name);
-    NYBBLE_ASSIGN_OR_RETURN(const double value, fallback ? OrElse(stored, 0) : stored);
-    if (value == 0 && fallback) return *fallback;
-    using Limits = std::numeric_limits<float>;
-    if (value >= Limits::min() && value <= Limits::max()) return static_cast<float>(value);
-    return DataLoss("%s%s is %g", prefix_, name, value);
+  void Apply(double factor, RopeConfig& rope) const {
+    const auto pair_that_turns = [&](double times) {
+      return rope.rotated_size * std::log(original_context / (2 * std::numbers::pi * times)) /
+             (2 * std::log(rope.base));
+    };
+    const double from = pair_that_turns(often);
+    const double to = pair_that_turns(seldom);
+    const double first = std::max(0.0, rounds_pairs ? std::floor(from) : from);
+    const double last = std::min(rope.rotated_size - 1.0, rounds_pairs ? std::ceil(to) : to);
+    for (int pair = 0; pair < std::ssize(rope.divisors); ++pair) {
+      const double slowed = std::clamp((pair - first) / std::max(0.001, last - first), 0.0, 1.0);
+      rope.divisors[pair] = static_cast<float>(1 / (1 - slowed + slowed / factor));
+    }
+    rope.magnitude *= static_cast<float>(Magnitude(factor));
   }
 
-  absl::StatusOr<std::string_view> Text(const char* name, std::string_view fallback) const {
-    return OrElse(metadata_.Text(prefix_ + name), fallback);
+  // The converter writes two settings under one key. transformers' `attention_factor` replaces the
+  // usual magnitude. vLLM's `attn_factor` multiplies it, and models use that to cancel it.
+  double Magnitude(double factor) const {
+    const double usual = factor > 1 ? 1 + 0.1 * std::log(factor) : 1;
+    if (magnitude == 0) return usual;
+    return std::abs(magnitude * usual - 1) < 1e-4 ? 1 : magnitude;
   }
-
- private:
-  const Metadata& metadata_;
-  std::string prefix_;
 };
 
-// YaRN leaves pairs that turn over 32 times in the original context alone, slows those that turn
-// less than once by the whole factor, and blends those between.
-void ApplyYarn(double factor, double original_context, RopeConfig& rope) {
-  const auto pair_that_turns = [&](double times) {
-    return rope.rotated_size * std::log(original_context / (2 * std::numbers::pi * times)) /
-           (2 * std::log(rope.base));
-  };
-  const double first = std::max(0.0, std::floor(pair_that_turns(32)));
-  const double last = std::min(rope.rotated_size - 1.0, std::ceil(pair_that_turns(1)));
-  for (int pair = 0; pair < std::ssize(rope.divisors); ++pair) {
-    const double slowed = std::clamp((pair - first) / std::max(0.001, last - first), 0.0, 1.0);
-    rope.divisors[pair] = static_cast<float>(1 / (1 - slowed + slowed / factor));
-  }
-  rope.magnitude *= static_cast<float>(1 + 0.1 * std::log(factor));
-}
-
-absl::Status ReadRope(const Keys& keys, Config& config) {
+absl::Status ReadRope(Keys& keys, Config& config) {
   RopeConfig& rope = config.rope;
   NYBBLE_ASSIGN_OR_RETURN(rope.rotated_size, keys.Size("rope.dimension_count", config.head_size));
   if (rope.rotated_size > config.head_size || rope.rotated_size % 2 != 0) {
@@ -95,18 +111,14 @@ absl::Status ReadRope(const Keys& keys, Config& config) {
   }
   NYBBLE_ASSIGN_OR_RETURN(const float older_factor, keys.Positive("rope.scale_linear", 1));
   NYBBLE_ASSIGN_OR_RETURN(const float factor, keys.Positive("rope.scaling.factor", older_factor));
-  if (scaling == "none" || factor == 1) return absl::OkStatus();
-  rope.divisors.assign(rope.rotated_size / 2, factor);
-  if (scaling == "yarn") {
-    NYBBLE_ASSIGN_OR_RETURN(
-        const int original_context,
-        keys.Size("rope.scaling.original_context_length", config.trained_context));
-    ApplyYarn(factor, original_context, rope);
-  }
+  Yarn yarn;
+  NYBBLE_RETURN_IF_ERROR(yarn.Read(keys, config));
+  if (scaling != "none" && factor != 1) rope.divisors.assign(rope.rotated_size / 2, factor);
+  if (scaling == "yarn") yarn.Apply(factor, rope);
   return absl::OkStatus();
 }
 
-absl::Status ReadAttention(const Keys& keys, Config& config) {
+absl::Status ReadAttention(Keys& keys, Config& config) {
   NYBBLE_ASSIGN_OR_RETURN(config.heads, keys.Size("attention.head_count"));
   NYBBLE_ASSIGN_OR_RETURN(config.kv_heads, keys.Size("attention.head_count_kv", config.heads));
   if (config.heads % config.kv_heads != 0) {
@@ -126,7 +138,7 @@ absl::Status ReadAttention(const Keys& keys, Config& config) {
   return ReadRope(keys, config);
 }
 
-absl::Status ReadFeedForward(const Keys& keys, bool has_small_experts, Config& config) {
+absl::Status ReadFeedForward(Keys& keys, bool has_small_experts, Config& config) {
   NYBBLE_ASSIGN_OR_RETURN(config.experts, keys.Size("expert_count", 0, has_small_experts ? 1 : 0));
   if (config.experts != 0) {
     NYBBLE_ASSIGN_OR_RETURN(config.top, keys.Size("expert_used_count"));
@@ -152,7 +164,7 @@ absl::StatusOr<Config> ReadConfig(const Metadata& metadata) {
     return Unimplemented("the architecture %s is not llama, qwen2, qwen3 or qwen3moe",
                          Quoted(name));
   }
-  const Keys keys(metadata, name);
+  Keys keys(metadata, name);
   Config config = {.has_head_norms = architecture->has_head_norms,
                    .rope = {.pairs = architecture->pairs}};
   NYBBLE_ASSIGN_OR_RETURN(config.layers, keys.Size("block_count"));
@@ -161,6 +173,9 @@ absl::StatusOr<Config> ReadConfig(const Metadata& metadata) {
   NYBBLE_ASSIGN_OR_RETURN(config.epsilon, keys.Positive("attention.layer_norm_rms_epsilon"));
   NYBBLE_RETURN_IF_ERROR(ReadAttention(keys, config));
   NYBBLE_RETURN_IF_ERROR(ReadFeedForward(keys, name == "qwen3moe", config));
+  for (const char* key : kHarmlessKeys) keys.Ignore(key);
+  for (const char* key : kKeysOfOne) NYBBLE_RETURN_IF_ERROR(keys.Require(key, 1));
+  NYBBLE_RETURN_IF_ERROR(keys.RefuseOthers());
   return config;
 }
 

@@ -7,9 +7,9 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "models/architectures/model.h"
 #include "nybble/compute_backend.h"
 #include "nybble/layers.h"
-#include "models/architectures/model.h"
 
 namespace nybble::models {
 

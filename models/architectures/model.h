@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "nybble/compute_backend.h"
 #include "models/architectures/checkpoint.h"
 #include "models/architectures/config.h"
 #include "models/architectures/loader.h"
+#include "nybble/compute_backend.h"
 
 namespace nybble::models {
 

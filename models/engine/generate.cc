@@ -2,14 +2,14 @@
 
 #include "base/status.h"
 #include "models/engine/stopwatch.h"
-#include "models/text/utf8.h"
+#include "models/text/utf8_stream.h"
 
 namespace nybble::models {
 namespace {
 
 absl::StatusOr<Token> Choose(Sequence& sequence, Sampler& sampler, Token likeliest) {
-  // A greedy choice leaves the logits on the device, unless it is the one that all NaNs would give.
-  if (sampler.is_greedy() && likeliest != 0) return likeliest;
+  // A greedy choice leaves the logits on the device.
+  if (sampler.is_greedy()) return likeliest;
   NYBBLE_ASSIGN_OR_RETURN(const std::span<const float> logits, sequence.Logits());
   return sampler.Sample(logits);
 }

@@ -10,6 +10,11 @@
 
 namespace nybble::models {
 
+absl::Status NotFiniteLogits() {
+  return DataLoss(
+      "the model's logits are not finite: its weights are damaged, or its activations overflow");
+}
+
 absl::StatusOr<float> LargestLogit(std::span<const float> logits) {
   float largest = -std::numeric_limits<float>::infinity();
   bool has_nan = false;
@@ -18,8 +23,7 @@ absl::StatusOr<float> LargestLogit(std::span<const float> logits) {
     has_nan |= std::isnan(logit);
   }
   if (!has_nan && std::isfinite(largest)) return largest;
-  return DataLoss(
-      "the model's logits are not finite: its weights are damaged, or its activations overflow");
+  return NotFiniteLogits();
 }
 
 absl::StatusOr<Token> Sampler::Sample(std::span<const float> logits) {

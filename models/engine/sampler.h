@@ -18,6 +18,8 @@ struct SamplerOptions {
   std::uint64_t seed = 0;
 };
 
+absl::Status NotFiniteLogits();
+
 // The largest logit. It fails unless they make a distribution: minus infinity may be among them.
 absl::StatusOr<float> LargestLogit(std::span<const float> logits);
 

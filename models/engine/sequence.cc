@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/status.h"
+#include "models/engine/sampler.h"
 
 namespace nybble::models {
 namespace {
@@ -40,7 +41,10 @@ absl::Status Sequence::Capture() {
   // Running the step first grows the scratch and loads the kernels, which a capture cannot do.
   const Token any = 0;
   Stage({&any, 1}, 0);
-  NYBBLE_RETURN_IF_ERROR(Wait(QueuePrediction(1)));
+  NYBBLE_RETURN_IF_ERROR(QueuePrediction(1));
+  // That token may never be used, so values of its own that are out of range do not count.
+  const absl::Status ran = stream_.Synchronize();
+  if (!absl::IsInvalidArgument(ran)) NYBBLE_RETURN_IF_ERROR(ran);
   NYBBLE_RETURN_IF_ERROR(stream_.BeginCapture());
   const absl::Status queued = QueuePrediction(1);
   absl::StatusOr<Graph> graph = stream_.EndCapture();
@@ -58,7 +62,10 @@ absl::StatusOr<Token> Sequence::Append(std::span<const Token> tokens,
     if (first + count < std::ssize(tokens)) return QueueLayers(count, 0);
     return count == 1 ? stream_.Replay(step_) : QueuePrediction(count);
   }));
-  return *reinterpret_cast<const Token*>(likeliest_.host.data());
+  const Token likeliest = *reinterpret_cast<const Token*>(likeliest_.host.data());
+  if (likeliest != ArgMax::kNotFinite) return likeliest;
+  size_ -= std::ssize(tokens);
+  return NotFiniteLogits();
 }
 
 absl::StatusOr<std::span<const float>> Sequence::Logits() { return Fetch(logits_, 1); }
@@ -122,7 +129,8 @@ absl::Status Sequence::QueuePrediction(std::int64_t count) {
   const TensorView likeliest = likeliest_.device.View(DType::kI32, 1, 1);
   NYBBLE_RETURN_IF_ERROR(QueueLayers(count, 1));
   NYBBLE_RETURN_IF_ERROR(decoder_.RunOutput(stream_, count - 1, logits));
-  NYBBLE_RETURN_IF_ERROR(stream_.Run(ArgMax{.x = logits, .ids = likeliest}));
+  NYBBLE_RETURN_IF_ERROR(
+      stream_.Run(ArgMax{.x = logits, .ids = likeliest, .require_finite = true}));
   return stream_.Run(Download{.from = likeliest.data, .to = likeliest_.host.bytes()});
 }
 

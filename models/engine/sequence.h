@@ -8,11 +8,11 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "nybble/compute_backend.h"
 #include "models/architectures/decoder.h"
 #include "models/architectures/loader.h"
 #include "models/architectures/model.h"
 #include "models/text/token.h"
+#include "nybble/compute_backend.h"
 
 namespace nybble::models {
 
@@ -33,7 +33,7 @@ class Sequence {
   void Truncate(std::int64_t size);
 
   // Returns the likeliest token to follow. A single token replays the captured step, and more go in
-  // batches. ResourceExhausted if they do not fit.
+  // batches. ResourceExhausted if they do not fit, and DataLoss if the logits are not finite.
   absl::StatusOr<Token> Append(std::span<const Token> tokens,
                                const ProgressFunction& progress = {});
   // The logits that the last `Append` chose from. They are valid until the next call.

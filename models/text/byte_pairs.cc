@@ -9,11 +9,11 @@
 #include "absl/container/flat_hash_map.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "base/utf8.h"
+#include "models/optional_key.h"
 #include "models/text/encoding.h"
 #include "models/text/merging.h"
-#include "models/optional_key.h"
 #include "models/text/splitter.h"
-#include "models/text/utf8.h"
 
 namespace nybble::models {
 namespace {
@@ -52,10 +52,15 @@ class BytePairs final : public Encoding {
 
   Defaults defaults() const override { return {.add_bos = splitter_.is_like_llama3()}; }
 
-  absl::Status Encode(std::string_view text, std::vector<Token>& tokens) const override {
-    NYBBLE_ASSIGN_OR_RETURN(const auto pieces, splitter_.Split(text));
-    for (const std::string_view piece : pieces) EncodePiece(piece, tokens);
-    return absl::OkStatus();
+  absl::Status Encode(std::string_view text, std::size_t enough,
+                      std::vector<Token>& tokens) const override {
+    absl::Status status;
+    NYBBLE_RETURN_IF_ERROR(splitter_.Split(text, [&](std::string_view piece) {
+      status = CheckWordLength(piece.size());
+      if (status.ok()) EncodePiece(piece, tokens);
+      return status.ok() && tokens.size() < enough;
+    }));
+    return status;
   }
 
   std::string Decode(std::string_view spelling) const override {
@@ -104,8 +109,16 @@ class BytePairs final : public Encoding {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Encoding>> ReadBytePairs(const Metadata& metadata,
-                                                        const Vocabulary& vocabulary) {
-  NYBBLE_ASSIGN_OR_RETURN(const auto rule, OrElse(metadata.Text("tokenizer.ggml.pre"), "default"));
+                                                        const Vocabulary& vocabulary,
+                                                        std::string_view rule) {
+  if (rule.empty()) {
+    NYBBLE_ASSIGN_OR_RETURN(rule, OrElse(metadata.Text("tokenizer.ggml.pre"), ""));
+  }
+  if (rule.empty()) {
+    return FailedPrecondition(
+        "it has no tokenizer.ggml.pre to say how text is split; choose a splitting rule from %s",
+        Splitter::Names());
+  }
   NYBBLE_ASSIGN_OR_RETURN(Splitter splitter, Splitter::Create(rule));
   NYBBLE_ASSIGN_OR_RETURN(const auto merges, metadata.Texts("tokenizer.ggml.merges"));
   auto encoding = std::make_unique<BytePairs>(vocabulary, std::move(splitter));

@@ -3,6 +3,7 @@
 #ifndef NYBBLE_MODELS_TEXT_ENCODING_H_
 #define NYBBLE_MODELS_TEXT_ENCODING_H_
 
+#include <cstddef>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,9 +12,9 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "nybble/metadata.h"
 #include "models/text/token.h"
 #include "models/text/vocabulary.h"
+#include "nybble/metadata.h"
 
 namespace nybble::models {
 
@@ -30,8 +31,10 @@ class Encoding {
   virtual ~Encoding() = default;
 
   virtual Defaults defaults() const = 0;
-  // Appends the tokens of text that has no special token in it.
-  virtual absl::Status Encode(std::string_view text, std::vector<Token>& tokens) const = 0;
+  // Appends the tokens of text that has no special token in it. It may stop at the end of any word
+  // once there are `enough`.
+  virtual absl::Status Encode(std::string_view text, std::size_t enough,
+                              std::vector<Token>& tokens) const = 0;
   // The bytes that a normal token's spelling stands for.
   virtual std::string Decode(std::string_view spelling) const = 0;
 };
@@ -40,7 +43,8 @@ class Encoding {
 absl::StatusOr<std::unique_ptr<Encoding>> ReadSentencePiece(const Metadata& metadata,
                                                             const Vocabulary& vocabulary);
 absl::StatusOr<std::unique_ptr<Encoding>> ReadBytePairs(const Metadata& metadata,
-                                                        const Vocabulary& vocabulary);
+                                                        const Vocabulary& vocabulary,
+                                                        std::string_view splitting_rule);
 
 }  // namespace nybble::models
 

@@ -5,6 +5,8 @@
 #include <queue>
 #include <tuple>
 
+#include "base/status.h"
+
 namespace nybble::models {
 namespace {
 
@@ -20,6 +22,11 @@ struct Candidate {
 };
 
 }  // namespace
+
+absl::Status CheckWordLength(std::size_t bytes) {
+  if (bytes <= 1 << 20) return absl::OkStatus();
+  return InvalidArgument("the text runs on without a break between words, past the limit of 1 MiB");
+}
 
 void MergeSymbols(MergeRule rule, std::vector<Symbol>& symbols) {
   // A symbol that has joined the one before it stays in place, empty, and these links skip it.

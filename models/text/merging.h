@@ -3,11 +3,13 @@
 #ifndef NYBBLE_MODELS_TEXT_MERGING_H_
 #define NYBBLE_MODELS_TEXT_MERGING_H_
 
+#include <cstddef>
 #include <optional>
 #include <string_view>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
 #include "models/text/token.h"
 
 namespace nybble::models {
@@ -24,6 +26,9 @@ struct Merge {
 
 // What two neighbours would become, if they can be joined.
 using MergeRule = absl::FunctionRef<std::optional<Merge>(const Symbol& left, const Symbol& right)>;
+
+// A word is what is merged at once. That takes about 100 bytes of memory for each of its own.
+absl::Status CheckWordLength(std::size_t bytes);
 
 // Joins the pair with the highest priority, the leftmost of equals, until no pair can be joined.
 // It takes O(n log n) steps.

@@ -1,4 +1,7 @@
 // SentencePiece's BPE: characters are joined by the scores of the tokens that they make.
+//
+// It has no rule for splitting text. But nothing is joined across two characters that no token has
+// side by side, so cutting the text there into words changes no token.
 
 #include <algorithm>
 #include <array>
@@ -6,11 +9,12 @@
 #include <cstdint>
 #include <utility>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_replace.h"
 #include "base/status.h"
+#include "base/utf8.h"
 #include "models/text/encoding.h"
 #include "models/text/merging.h"
-#include "models/text/utf8.h"
 
 namespace nybble::models {
 namespace {
@@ -27,16 +31,50 @@ class SentencePiece final : public Encoding {
     for (Token token = 0; token < vocabulary.size() && !unknown_; ++token) {
       if (vocabulary.type(token) == TokenType::kUnknown) unknown_ = token;
     }
+    for (Token token = 0; token < vocabulary.size(); ++token) {
+      std::optional<UChar32> previous;
+      for (std::string_view rest = vocabulary.spelling(token); !rest.empty();) {
+        const Character character = FirstCharacter(rest);
+        if (previous) neighbours_.emplace(*previous, character.code);
+        previous = character.code;
+        rest.remove_prefix(character.bytes);
+      }
+    }
   }
 
   Defaults defaults() const override {
     return {.add_bos = true, .add_space = true, .bos = 1, .eos = 2};
   }
 
-  absl::Status Encode(std::string_view text, std::vector<Token>& tokens) const override {
-    const std::string spelled = absl::StrReplaceAll({text.data(), text.size()}, {{" ", kSpace}});
+  absl::Status Encode(std::string_view text, std::size_t enough,
+                      std::vector<Token>& tokens) const override {
+    std::string word;
+    UChar32 previous = 0;
+    while (!text.empty()) {
+      const std::size_t bytes = FirstCharacter(text).bytes;
+      const std::string_view spelled = text.front() == ' ' ? kSpace : text.substr(0, bytes);
+      const UChar32 code = FirstCharacter(spelled).code;
+      if (!word.empty() && !neighbours_.contains(std::pair(previous, code))) {
+        EncodeWord(word, tokens);
+        if (tokens.size() >= enough) return absl::OkStatus();
+        word.clear();
+      }
+      NYBBLE_RETURN_IF_ERROR(CheckWordLength(word.append(spelled).size()));
+      previous = code;
+      text.remove_prefix(bytes);
+    }
+    EncodeWord(word, tokens);
+    return absl::OkStatus();
+  }
+
+  std::string Decode(std::string_view spelling) const override {
+    return absl::StrReplaceAll({spelling.data(), spelling.size()}, {{kSpace, " "}});
+  }
+
+ private:
+  void EncodeWord(std::string_view word, std::vector<Token>& tokens) const {
     std::vector<Symbol> symbols;
-    for (std::string_view rest = spelled; !rest.empty();) {
+    for (std::string_view rest = word; !rest.empty();) {
       const std::string_view character = rest.substr(0, FirstCharacter(rest).bytes);
       symbols.push_back({character, vocabulary_.Find(character)});
       rest.remove_prefix(character.size());
@@ -48,14 +86,8 @@ class SentencePiece final : public Encoding {
     };
     MergeSymbols(rule, symbols);
     for (const Symbol& symbol : symbols) Append(symbol, tokens);
-    return absl::OkStatus();
   }
 
-  std::string Decode(std::string_view spelling) const override {
-    return absl::StrReplaceAll({spelling.data(), spelling.size()}, {{kSpace, " "}});
-  }
-
- private:
   void Append(const Symbol& symbol, std::vector<Token>& tokens) const {
     const auto token_of = [&](char byte) { return byte_tokens_[static_cast<std::uint8_t>(byte)]; };
     if (symbol.token) {
@@ -71,6 +103,7 @@ class SentencePiece final : public Encoding {
   std::vector<double> scores_;
   std::array<std::optional<Token>, 256> byte_tokens_;
   std::optional<Token> unknown_;
+  absl::flat_hash_set<std::pair<UChar32, UChar32>> neighbours_;  // Within any token.
 };
 
 absl::StatusOr<std::vector<double>> ReadScores(const Metadata& metadata, Token count) {

@@ -14,7 +14,7 @@
 #include "absl/strings/str_replace.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "models/text/utf8.h"
+#include "base/utf8.h"
 
 namespace nybble::models {
 namespace {
@@ -77,21 +77,14 @@ class Splitter::Pattern {
     return absl::OkStatus();
   }
 
-  // Appends the matches in `text`, which is valid UTF-8, and what lies between them.
-  absl::Status Cut(std::string_view text, pcre2_match_data* match,
-                   std::vector<std::string_view>& pieces) const {
-    while (!text.empty()) {
-      const int result = pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()),
-                                     text.size(), 0, PCRE2_NO_UTF_CHECK, match, limits_.get());
-      if (result == PCRE2_ERROR_NOMATCH) break;
-      if (result < 0) return ResourceExhausted("cannot split the text: %s", ErrorText(result));
-      const PCRE2_SIZE* ends = pcre2_get_ovector_pointer(match);
-      if (ends[0] != 0) pieces.push_back(text.substr(0, ends[0]));
-      pieces.push_back(text.substr(ends[0], ends[1] - ends[0]));
-      text.remove_prefix(ends[1]);
-    }
-    if (!text.empty()) pieces.push_back(text);
-    return absl::OkStatus();
+  // The first match in `text`, which is valid UTF-8. If there is none, it is empty and at the end.
+  absl::StatusOr<std::string_view> Find(std::string_view text, pcre2_match_data* match) const {
+    const int result = pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()),
+                                   text.size(), 0, PCRE2_NO_UTF_CHECK, match, limits_.get());
+    if (result == PCRE2_ERROR_NOMATCH) return text.substr(text.size());
+    if (result < 0) return ResourceExhausted("cannot split the text: %s", ErrorText(result));
+    const PCRE2_SIZE* ends = pcre2_get_ovector_pointer(match);
+    return text.substr(ends[0], ends[1] - ends[0]);
   }
 
  private:
@@ -100,10 +93,45 @@ class Splitter::Pattern {
                                         pcre2_match_context_free};
 };
 
+class Splitter::Cutter {
+ public:
+  Cutter(const Splitter& splitter, Visitor visit) : patterns_(splitter.patterns_), visit_(visit) {}
+
+  bool wants_more() const { return wants_more_; }
+
+  // Hands the matches of pattern `index`, and what lies between them, to the next.
+  absl::Status Cut(std::string_view text, std::size_t index) {
+    if (match_ == nullptr) return ResourceExhausted("out of host memory");
+    if (index == patterns_.size()) {
+      if (wants_more_ && !text.empty()) wants_more_ = visit_(text);
+      return absl::OkStatus();
+    }
+    while (wants_more_ && !text.empty()) {
+      NYBBLE_ASSIGN_OR_RETURN(const auto found, patterns_[index]->Find(text, match_.get()));
+      const std::size_t before = found.data() - text.data();
+      NYBBLE_RETURN_IF_ERROR(Cut(text.substr(0, before), index + 1));
+      NYBBLE_RETURN_IF_ERROR(Cut(found, index + 1));
+      text.remove_prefix(before + found.size());
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  const std::vector<std::shared_ptr<const Pattern>>& patterns_;
+  Visitor visit_;
+  bool wants_more_ = true;
+  Owner<pcre2_match_data> match_ = {pcre2_match_data_create(1, nullptr), pcre2_match_data_free};
+};
+
+std::string Splitter::Names() {
+  std::string names;
+  for (const Rule& rule : Rules())
+    names.append(names.empty() ? "" : ", ").append(rule.names.front());
+  return names;
+}
+
 absl::StatusOr<Splitter> Splitter::Create(std::string_view name) {
-  std::string known;
   for (const Rule& rule : Rules()) {
-    known.append(known.empty() ? "" : ", ").append(rule.names.front());
     if (std::ranges::find(rule.names, name) == rule.names.end()) continue;
     Splitter splitter;
     splitter.is_like_llama3_ = rule.is_like_llama3;
@@ -114,32 +142,23 @@ absl::StatusOr<Splitter> Splitter::Create(std::string_view name) {
     }
     return splitter;
   }
-  return Unimplemented("the tokenizer's splitting rule %s is not one of %s", Quoted(name), known);
+  return Unimplemented("the tokenizer's splitting rule %s is not one of %s", Quoted(name), Names());
 }
 
-absl::StatusOr<std::vector<std::string_view>> Splitter::Split(std::string_view text) const {
-  const Owner<pcre2_match_data> match = {pcre2_match_data_create(1, nullptr),
-                                         pcre2_match_data_free};
-  if (match == nullptr) return ResourceExhausted("out of host memory");
-  std::vector<std::string_view> all;
-  while (!text.empty()) {
+absl::Status Splitter::Split(std::string_view text, Visitor visit) const {
+  Cutter cutter(*this, visit);
+  while (cutter.wants_more() && !text.empty()) {
     std::size_t valid = 0;
     std::size_t stray = 0;
     while (valid < text.size() && stray == 0) {
       const Character character = FirstCharacter(text.substr(valid));
       (character.kind == Character::Kind::kWhole ? valid : stray) += character.bytes;
     }
-    std::vector<std::string_view> pieces = {text.substr(0, valid)};
-    for (const auto& pattern : patterns_) {
-      for (const std::string_view piece : std::exchange(pieces, {})) {
-        NYBBLE_RETURN_IF_ERROR(pattern->Cut(piece, match.get(), pieces));
-      }
-    }
-    all.insert(all.end(), pieces.begin(), pieces.end());
-    if (stray != 0) all.push_back(text.substr(valid, stray));
+    NYBBLE_RETURN_IF_ERROR(cutter.Cut(text.substr(0, valid), 0));
+    NYBBLE_RETURN_IF_ERROR(cutter.Cut(text.substr(valid, stray), patterns_.size()));
     text.remove_prefix(valid + stray);
   }
-  return all;
+  return absl::OkStatus();
 }
 
 }  // namespace nybble::models

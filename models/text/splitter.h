@@ -2,9 +2,11 @@
 #define NYBBLE_MODELS_TEXT_SPLITTER_H_
 
 #include <memory>
+#include <string>
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
@@ -16,8 +18,13 @@ class Splitter {
   // `name` is a value of tokenizer.ggml.pre.
   static absl::StatusOr<Splitter> Create(std::string_view name);
 
+  // One for each rule, with commas between them.
+  static std::string Names();
+
+  // Is handed each piece in turn. Returning false ends the splitting.
+  using Visitor = absl::FunctionRef<bool(std::string_view piece)>;
   // The pieces add up to the text. Bytes that are not UTF-8 are pieces of their own.
-  absl::StatusOr<std::vector<std::string_view>> Split(std::string_view text) const;
+  absl::Status Split(std::string_view text, Visitor visit) const;
 
   // Whether a piece that is a token is taken whole, and a text starts with BOS unless the file says
   // otherwise. The two go together in the families that have them.
@@ -25,6 +32,7 @@ class Splitter {
 
  private:
   class Pattern;
+  class Cutter;
 
   std::vector<std::shared_ptr<const Pattern>> patterns_;  // Each cuts the pieces of the last.
   bool is_like_llama3_ = false;

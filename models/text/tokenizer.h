@@ -1,6 +1,8 @@
 #ifndef NYBBLE_MODELS_TEXT_TOKENIZER_H_
 #define NYBBLE_MODELS_TEXT_TOKENIZER_H_
 
+#include <cstddef>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -9,22 +11,27 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "nybble/metadata.h"
 #include "models/text/encoding.h"
 #include "models/text/token.h"
 #include "models/text/vocabulary.h"
+#include "nybble/metadata.h"
 
 namespace nybble::models {
 
 struct EncodeOptions {
-  bool add_ends = true;         // BOS and EOS, if the model takes them.
-  bool parse_controls = false;  // "<|im_start|>" and its like are tokens, and not text.
+  bool add_ends = true;  // BOS and EOS, if the model takes them.
+  Specials specials = Specials::kMarkup;
+  // Only this many of the first tokens are wanted, and the rest of the text is left alone.
+  std::size_t most_tokens = std::numeric_limits<std::size_t>::max();
 };
 
 // Turns text into tokens and back, as a GGUF file's metadata describes.
 class Tokenizer {
  public:
-  static absl::StatusOr<Tokenizer> Read(const Metadata& metadata);
+  // `splitting_rule` replaces the file's tokenizer.ggml.pre. FailedPrecondition if the tokenizer
+  // needs one, and there is neither.
+  static absl::StatusOr<Tokenizer> Read(const Metadata& metadata,
+                                        std::string_view splitting_rule = {});
 
   // The text need not be valid UTF-8.
   absl::StatusOr<std::vector<Token>> Encode(std::string_view text,
@@ -40,7 +47,10 @@ class Tokenizer {
   bool IsEnd(Token token) const;
 
  private:
+  absl::Status ReadNormalization(const Metadata& metadata);
   absl::Status ReadSpecialTokens(const Metadata& metadata);
+  std::optional<Token> FindSpecial(std::string_view spelling) const;
+  absl::StatusOr<std::string> Normalize(std::string_view plain, bool is_first) const;
 
   std::unique_ptr<const Vocabulary> vocabulary_;  // On the heap, because `encoding_` borrows it.
   std::unique_ptr<const Encoding> encoding_;
@@ -49,7 +59,9 @@ class Tokenizer {
   std::vector<Token> ends_;
   bool adds_bos_ = false;
   bool adds_eos_ = false;
-  bool adds_space_ = false;
+  bool adds_first_space_ = false;
+  bool adds_later_spaces_ = false;  // After each special token.
+  bool composes_ = false;           // Text is brought to Unicode's form NFC.
 };
 
 }  // namespace nybble::models

@@ -1,6 +1,7 @@
 #ifndef NYBBLE_MODELS_TEXT_VOCABULARY_H_
 #define NYBBLE_MODELS_TEXT_VOCABULARY_H_
 
+#include <bitset>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -9,8 +10,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
-#include "nybble/metadata.h"
 #include "models/text/token.h"
+#include "nybble/metadata.h"
 
 namespace nybble::models {
 
@@ -24,6 +25,13 @@ enum class TokenType : std::uint8_t {
   kByte = 6,
 };
 
+// Which tokens a text may spell out whole. Each level has those of the one before.
+enum class Specials : std::uint8_t {
+  kNone,    // Only added tokens that are plain text, such as runs of spaces.
+  kMarkup,  // Added tokens such as "<tool_call>" too.
+  kAll,     // Control tokens such as "<|im_start|>" too.
+};
+
 // The tokens of a GGUF file, as it spells them.
 class Vocabulary {
  public:
@@ -33,18 +41,22 @@ class Vocabulary {
   const std::string& spelling(Token token) const { return spellings_[token]; }
   TokenType type(Token token) const { return types_[token]; }
 
-  // It never finds a control token, so that no text is merged into one.
+  // It never finds markup or a control token, so that no text is merged into one.
   std::optional<Token> Find(std::string_view spelling) const;
 
-  // The longest token that `text` starts with, of those that are matched whole: user-defined ones,
-  // and if `controls` is set, control tokens and the unknown one.
-  std::optional<Token> MatchSpecial(std::string_view text, bool controls) const;
+  // The longest token that `text` starts with, of those that are matched whole.
+  std::optional<Token> MatchSpecial(std::string_view text, Specials allowed) const;
 
  private:
   std::vector<std::string> spellings_;
   std::vector<TokenType> types_;
   absl::flat_hash_map<std::string, Token> tokens_;
-  std::vector<Token> specials_;  // In order of spelling.
+  struct Special {
+    Token token;
+    Specials level;  // The lowest that matches it.
+  };
+  std::vector<Special> specials_;    // In order of spelling.
+  std::bitset<256> special_starts_;  // Their first bytes.
 };
 
 }  // namespace nybble::models

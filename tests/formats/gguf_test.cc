@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include <filesystem>
+#include <fstream>
 #include <string>
 #include <utility>
 #include <vector>
@@ -214,6 +215,25 @@ TEST_F(Gguf, RefusesEveryTruncation) {
   for (std::size_t size = 0; size < file.size(); ++size) {
     ExpectDamaged(file.substr(0, size), "download may not have finished");
   }
+}
+
+TEST_F(Gguf, ATrueShapeInTheMetadataPrevails) {
+  const auto with_rows = [&](int rows) {
+    GgufWriter writer;
+    const std::string shape = BytesOf<std::int32_t>({rows, 3});
+    writer.Key("comfy.gguf.orig_shape.w", 9, LittleEndian(5, 4) + writer.Count(2) + shape);
+    return Open(writer.Tensor("w", {2, 3}, kF32, Floats({1, 2, 3, 4, 5, 6})).Finish());
+  };
+  EXPECT_EQ(with_rows(2)->Source("w").value().info(), (WeightsInfo{Format::kF32, 2, 3}));
+  EXPECT_THAT(with_rows(4)->Source("w"), StatusIs(Code::kDataLoss, "orig_shape"));
+}
+
+TEST_F(Gguf, AFileThatIsOverwrittenGivesAStatus) {
+  const std::string path = folder_.Write("model.gguf", ReadFile(Fixture("types.gguf")));
+  last_write_time(std::filesystem::path(path), std::filesystem::file_time_type());
+  ASSERT_OK_AND_ASSIGN(const ModelFile model, ModelFile::Open(path));
+  std::fstream(path).seekp(-4, std::ios::end) << "half";
+  EXPECT_THAT(model.ReadFloats("Q4_K"), StatusIs(Code::kDataLoss, "changed"));
 }
 
 TEST_F(Gguf, AFileThatShrinksGivesAStatus) {

@@ -202,6 +202,35 @@ TEST(Awq, ReadsGemm) {
   }
 }
 
+// Its codes may be in order, and are signed if they are symmetric.
+TEST(Awq, ReadsAsQuarkPacksIt) {
+  const Layer layer({16, 64, 1, 4, 32});
+  for (const bool is_in_order : {false, true}) {
+    for (const bool has_zeros : {false, true}) {
+      std::string codes(8 * layer.inputs, 0);
+      std::string zeros(8 * layer.groups, 0);
+      for (Index n = 0; n < layer.outputs; ++n) {
+        const Index field = is_in_order ? n : n / 8 * 8 + std::array{0, 4, 1, 5, 2, 6, 3, 7}[n % 8];
+        for (Index k = 0; k < layer.inputs; ++k) {
+          SetField(codes, 2 * k, 1, field, 4, layer.code(n, k) - (has_zeros ? 0 : 8));
+        }
+        for (Index g = 0; has_zeros && g < layer.groups; ++g) {
+          SetField(zeros, 2 * g, 1, field, 4, layer.zero(n, g));
+        }
+      }
+      const std::string config = absl::StrFormat(
+          R"({"quantization_config": {"quant_method": "awq", "pack_method": "%s",
+                                      "zero_point": %s}})",
+          is_in_order ? "order" : "reorder", has_zeros ? "true" : "false");
+      ExpectWeights(FromFiles({layer.Tensor("qweight", "I32", layer.inputs, 2, codes),
+                               layer.Tensor("qzeros", "I32", layer.groups, 2, zeros),
+                               layer.Tensor("scales", "F16", layer.groups, 16, layer.Scales(true))},
+                              config),
+                    layer, has_zeros ? std::nullopt : std::optional(8));
+    }
+  }
+}
+
 void CheckCompressed(Layer layer) {
   const Index words = CeilDiv(layer.inputs * layer.bits, 32);
   const Index zero_words = CeilDiv(layer.outputs * layer.bits, 32);

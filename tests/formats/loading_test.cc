@@ -136,7 +136,7 @@ TEST_P(Loading, IsAllOrNothing) {
   std::filesystem::resize_file(path, std::filesystem::file_size(path) - 100);
   for (const int threads : {1, 4}) {
     EXPECT_THAT(LoadModel(*backend_, model, {.threads = threads}),
-                StatusIs(Code::kDataLoss, "IQ4_XS.expected", "shrunk"));
+                StatusIs(Code::kDataLoss, "tensor", "shrunk"));
   }
   EXPECT_EQ(backend_->CachedWeightCount(), 1);
   EXPECT_EQ(backend_->FindWeights("Q4_K").value(), before);

@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <array>
 #include <filesystem>
 #include <string>
 #include <utility>
@@ -192,13 +193,60 @@ TEST_F(Folder, ReadsConfigurationsAsPeopleSaveThem) {
   }
 }
 
-TEST_F(Folder, TheSeparateFilePrevailsAndTheOtherFillsItsGaps) {
+TEST_F(Folder, ConfigurationsFillEachOthersGapsAndMustAgree) {
   Configure("gptqmodel-v2", "config.json", R"({"quantization_config": {"format": "gptq_v2"}})");
   folder_.Write("quantize_config.json", R"({"bits": 4})");
   ExpectRight("bits_4");
   folder_.Write("config.json", R"({"quantization_config": {"format": "gptq"}})");
   folder_.Write("quantize_config.json", R"({"format": "gptq_v2"})");
-  ExpectRight("bits_4");
+  EXPECT_THAT(Read("bits_4"), StatusIs(Code::kDataLoss, "quantize_config.json has format",
+                                       "/config.json has format"));
+}
+
+TEST_F(Folder, AnUnknownSettingIsRefusedOnlyWhenItIsOn) {
+  for (const auto& [fixture, module, known] : std::vector<std::array<std::string, 3>>{
+           {"autogptq", "symmetric", R"("quant_method": "gptq", "damp_percent": 0.01)"},
+           {"awq", "layer", R"("quant_method": "awq", "do_fuse": true)"},
+           {"compressed-tensors", "symmetric", R"("quant_method": "compressed-tensors")"}}) {
+    for (const std::string off : {"null", "false", "{}", "[]"}) {
+      Configure(fixture, "quantize_config.json", "{" + known + R"(, "rotation": )" + off + "}");
+      ExpectRight(module);
+    }
+    for (const std::string on : {"true", R"("hadamard")", R"({"size": 128})", R"([{"a": 1}])"}) {
+      Configure(fixture, "quantize_config.json", "{" + known + R"(, "rotation": )" + on + "}");
+      EXPECT_THAT(Read(module), StatusIs(Code::kUnimplemented, "rotation")) << fixture << on;
+    }
+  }
+}
+
+TEST_F(Folder, OnlyATransformThatIsFoldedIntoTheWeightsIsRead) {
+  const auto transform = [&](const std::string& location) {
+    Configure("compressed-tensors", "config.json",
+              R"({"quantization_config": {"quant_method": "compressed-tensors", "transform_config":
+                  {"config_groups": {"R1": {"apply": [{"location": ")" +
+                  location + R"("}]}}}}})");
+  };
+  transform("weight_input");
+  ExpectRight("symmetric");
+  transform("input");
+  EXPECT_THAT(Read("symmetric"), StatusIs(Code::kUnimplemented, "transform_config"));
+}
+
+TEST_F(Folder, TensorsMustFitTheirConfiguration) {
+  Configure("autogptq", "quantize_config.json", R"({"format": "gptq_v2", "sym": true})");
+  ExpectRight("symmetric");  // Its zeros are the centre as version 1 stores it.
+  EXPECT_THAT(Read("act_order"), StatusIs(Code::kDataLoss, "symmetric", "off centre"));
+  Configure("awq", "quant_config.json", R"({"version": "gemm", "zero_point": false})");
+  EXPECT_THAT(Read("layer"), StatusIs(Code::kDataLoss, "symmetric", "off centre"));
+  Configure("compressed-tensors", "quantize_config.json", R"({"format": "pack-quantized",
+      "config_groups": {"all": {"weights": {"num_bits": 4, "symmetric": false}}}})");
+  EXPECT_THAT(Read("symmetric"), StatusIs(Code::kDataLoss, "no weight_zero_point"));
+}
+
+TEST_F(Folder, AnIndexThatALaterSaveLeftBehindIsPassedOver) {
+  WriteIndex("model-00002-of-00002.safetensors");
+  folder_.Write("model.safetensors", Safetensors({Scalar("a", 3)}));
+  EXPECT_THAT(Read("a").value(), ElementsAre(3));
 }
 
 TEST_F(Folder, NamesWhatIsWrongWithAConfiguration) {

@@ -7,7 +7,7 @@ if cpp.has_link_argument('-fsanitize=fuzzer-no-link')
 endif
 fuzz_build = {
   'include_directories': [root_include, public_includes],
-  'dependencies': [abseil_deps, json_dep, pcre2_dep],
+  'dependencies': [abseil_deps, icu_dep, json_dep, pcre2_dep],
   'cpp_args': fuzz_args,
   'build_by_default': false,
 }

@@ -10,13 +10,14 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "models/text/tokenizer.h"
+#include "models/text/utf8_stream.h"
 #include "tests/formats/test_files.h"
 #include "tests/fuzz/exercise.h"
-#include "models/text/tokenizer.h"
-#include "models/text/utf8.h"
 
 namespace {
 
+using nybble::models::Specials;
 using nybble::models::Tokenizer;
 
 // With no splitting rule it is SentencePiece.
@@ -48,7 +49,8 @@ Tokenizer WholeTokenizer(const std::string& rule) {
 
 std::string RoundTrip(const Tokenizer& tokenizer, std::string_view text, bool parse_controls) {
   std::string decoded;
-  const auto tokens = tokenizer.Encode(text, {.parse_controls = parse_controls});
+  const auto tokens =
+      tokenizer.Encode(text, {.specials = parse_controls ? Specials::kAll : Specials::kMarkup});
   for (const nybble::models::Token token : tokens.value()) {
     if (token < 0 || token >= tokenizer.size()) std::abort();
     decoded += tokenizer.Decode(token);
@@ -88,6 +90,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   nybble::testing::CheckStatus(tokenizer.status());
   if (!tokenizer.ok()) return 0;
   RoundTrip(*tokenizer, input, size % 2 == 0);
-  for (nybble::models::Token token = 0; token < tokenizer->size(); ++token) tokenizer->Decode(token);
+  for (nybble::models::Token token = 0; token < tokenizer->size(); ++token)
+    tokenizer->Decode(token);
   return 0;
 }

@@ -12,12 +12,12 @@
 #include <string>
 #include <vector>
 
-#include "nybble/registry.h"
-#include "nybble/testing/mock_control.h"
-#include "tests/support/status_matchers.h"
-#include "tests/models/loaded_model.h"
 #include "models/engine/generate.h"
 #include "models/engine/perplexity.h"
+#include "nybble/registry.h"
+#include "nybble/testing/mock_control.h"
+#include "tests/models/loaded_model.h"
+#include "tests/support/status_matchers.h"
 
 namespace nybble::testing {
 namespace {
@@ -155,12 +155,43 @@ TEST_F(Llama, AFullContextKeepsTheTextSoFar) {
 
 TEST_F(Llama, WeightsThatAreNaNGiveNoText) {
   TestModel model = RandomModel("qwen3moe");
-  model.tensors["blk.0.attn_q.weight"].values[0] = NAN;
+  model.tensors["blk.0.attn_q.weight"].values.back() = NAN;
   ASSERT_OK_AND_ASSIGN(LoadedModel loaded, LoadedModel::From(*backend_, model));
-  EXPECT_THAT(models::Generate(loaded.sequence, loaded.tokenizer, Tokens{1}, {.most_tokens = 1}),
-              StatusIs(StatusCode::kDataLoss, "not finite"));
+  for (const double temperature : {0.0, 1.0}) {
+    EXPECT_THAT(models::Generate(loaded.sequence, loaded.tokenizer, Tokens{1},
+                                 {.most_tokens = 1, .sampler = {.temperature = temperature}}),
+                StatusIs(StatusCode::kDataLoss, "not finite"));
+  }
   EXPECT_THAT(models::MeasurePerplexity(loaded.sequence, SomeTokens(64), 1),
               StatusIs(StatusCode::kDataLoss, "not finite"));
+}
+
+TEST_F(Llama, AHalfFinishedDownloadDoesNotRun) {
+  for (const float filler : {0.0F, NAN}) {
+    TestModel model = RandomModel("llama");
+    std::ranges::fill(model.tensors["blk.1.ffn_up.weight"].values, filler);
+    EXPECT_THAT(LoadedModel::From(*backend_, model).status(),
+                StatusIs(StatusCode::kDataLoss, "blk.1.ffn_up.weight", "download"));
+  }
+}
+
+TEST_F(Llama, AKeyIsHonouredHarmlessOffOrRefused) {
+  using Keys = std::map<std::string, MetadataValue>;
+  for (const auto& [key, value] : Keys{{"attention.causal", {false}},
+                                       {"logit_scale", {0.125}},
+                                       {"attn_logit_softcapping", {50.0}},
+                                       {"rope.scaling.yarn_ext_factor", {0.5}},
+                                       {"invented_next_year", {true}}}) {
+    EXPECT_THAT(LoadWithKey("llama", key.c_str(), value),
+                StatusIs(StatusCode::kUnimplemented, key));
+  }
+  for (const auto& [key, value] : Keys{{"attention.causal", {true}},
+                                       {"logit_scale", {1.0}},
+                                       {"attn_logit_softcapping", {0.0}},
+                                       {"vocab_size", {std::int64_t{269}}},
+                                       {"invented_next_year", {false}}}) {
+    EXPECT_OK(LoadWithKey("llama", key.c_str(), value)) << key;
+  }
 }
 
 TEST_F(Llama, WhatIsNotBuiltIsNamedBeforeAnythingIsPacked) {
@@ -233,6 +264,10 @@ TEST_F(Llama, NoValueOfAKeyDoesHarm) {
           ::testing::AnyOf(StatusCode::kOk, StatusCode::kDataLoss, StatusCode::kInvalidArgument,
                            StatusCode::kNotFound, StatusCode::kUnimplemented))
           << entry.first;
+      // An absurd magnitude may be too much for the cache, which the load then reports.
+      EXPECT_THAT(mock_->Mistakes(),
+                  ::testing::Each(StatusIs(StatusCode::kInvalidArgument, "f16 caches")));
+      mock_->ClearLog();
     }
   }
 }

@@ -8,11 +8,11 @@
 #include <vector>
 
 #include "base/status.h"
+#include "models/engine/sequence.h"
+#include "models/text/tokenizer.h"
 #include "nybble/model_file.h"
 #include "tests/formats/test_files.h"
 #include "tests/models/test_models.h"
-#include "models/engine/sequence.h"
-#include "models/text/tokenizer.h"
 
 namespace nybble::testing {
 

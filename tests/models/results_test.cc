@@ -8,11 +8,11 @@
 #include <string>
 #include <vector>
 
-#include "tests/formats/every_backend.h"
-#include "tests/support/test_data.h"
-#include "tests/models/loaded_model.h"
 #include "models/engine/generate.h"
 #include "models/engine/perplexity.h"
+#include "tests/formats/every_backend.h"
+#include "tests/models/loaded_model.h"
+#include "tests/support/test_data.h"
 
 namespace nybble::testing {
 namespace {

@@ -181,6 +181,7 @@ TestModel RecitingModel(const std::vector<int>& tokens) {
   TestModel model = RandomModel("llama");
   for (auto& [name, tensor] : model.tensors) {
     std::ranges::fill(tensor.values, name.ends_with("norm.weight") ? 1 : 0);
+    tensor.values[kWidth - 1] = 1;  // Only token 0 meets it. A matrix of zeros would be refused.
   }
   for (std::size_t i = 0; i + 1 < tokens.size(); ++i) {
     model.tensors["token_embd.weight"].values[kWidth * tokens[i] + i] = 1;

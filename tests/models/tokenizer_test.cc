@@ -9,20 +9,23 @@
 #include <string>
 #include <vector>
 
+#include "models/text/splitter.h"
+#include "models/text/utf8_stream.h"
 #include "nybble/model_file.h"
 #include "tests/formats/test_files.h"
+#include "tests/models/test_models.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/test_data.h"
-#include "tests/models/test_models.h"
-#include "models/text/splitter.h"
-#include "models/text/utf8.h"
 
 namespace nybble::testing {
 namespace {
 
 using absl::StatusCode;
+using models::Specials;
 using models::Tokenizer;
+using ::testing::Contains;
 using ::testing::ElementsAre;
+using ::testing::Not;
 using Tokens = std::vector<models::Token>;
 
 constexpr const char* kMixedText = "Café naïve 你好世界 😀 1234567   I'LL  don't...\n\n x  ";
@@ -80,7 +83,12 @@ TEST(Tokenizer, Gpt2GivesTheTokensOfLlamaCppUnderEachRule) {
 
 TEST(Splitter, FollowsEachRule) {
   const auto split = [](const char* rule, const char* text) {
-    return models::Splitter::Create(rule)->Split(text).value();
+    std::vector<std::string> pieces;
+    EXPECT_OK(models::Splitter::Create(rule)->Split(text, [&](std::string_view piece) {
+      pieces.emplace_back(piece);
+      return true;
+    }));
+    return pieces;
   };
   EXPECT_THAT(split("llama-bpe", "WE'VE (got 12345!?\n \n  x"),
               ElementsAre("WE", "'VE", " (", "got", " ", "123", "45", "!?\n", " \n", " ", " x"));
@@ -114,13 +122,63 @@ TEST(Tokenizer, BytePairsMergeByRank) {
 TEST(Tokenizer, ControlTokensAreTextUnlessAskedFor) {
   ASSERT_OK_AND_ASSIGN(const Tokenizer tokenizer, Read(SentencePieceVocabulary()));
   EXPECT_THAT(tokenizer.Encode("<s>").value(), ElementsAre(1, 259, 3 + '<', 3 + 's', 3 + '>'));
-  EXPECT_THAT(tokenizer.Encode("ab</s>ab", {.parse_controls = true}).value(),
+  EXPECT_THAT(tokenizer.Encode("ab</s>ab", {.specials = Specials::kAll}).value(),
               ElementsAre(1, 264, 2, 264));
   EXPECT_THAT(tokenizer.Encode("<u><u>><u").value(),
               ElementsAre(1, 266, 267, 259, 3 + '<', 3 + 'u'));
   EXPECT_TRUE(tokenizer.IsEnd(2));
   EXPECT_TRUE(tokenizer.IsEnd(268));
   EXPECT_FALSE(tokenizer.IsEnd(1));
+}
+
+// Converters have typed them as normal (1), user-defined (4) and unused (5).
+TEST(Tokenizer, AControlTokenIsKnownHoweverTheFileTypesIt) {
+  for (const std::int64_t type : {1, 3, 4, 5}) {
+    TestModel model = SentencePieceVocabulary();
+    std::get<Integers>(model.keys["tokenizer.ggml.token_type"].value)[268] = type;
+    ASSERT_OK_AND_ASSIGN(const Tokenizer tokenizer, Read(model));
+    EXPECT_TRUE(tokenizer.IsEnd(268)) << type;
+    EXPECT_THAT(tokenizer.Encode("<|im_end|>", {.specials = Specials::kAll}).value(),
+                ElementsAre(1, 268));
+    for (const Specials specials : {Specials::kNone, Specials::kMarkup}) {
+      EXPECT_THAT(tokenizer.Encode("<|im_end|>", {.specials = specials}).value(),
+                  Not(Contains(268)));
+    }
+  }
+}
+
+TEST(Tokenizer, LiteralTextHasNoMarkup) {
+  ASSERT_OK_AND_ASSIGN(const Tokenizer tokenizer, Read(SentencePieceVocabulary()));
+  EXPECT_THAT(tokenizer.Encode("<u>", {.specials = Specials::kNone}).value(),
+              ElementsAre(1, 259, 3 + '<', 3 + 'u', 3 + '>'));
+}
+
+TEST(Tokenizer, AMissingSplittingRuleIsNeverGuessed) {
+  TestModel model = BytePairVocabulary("qwen2");
+  model.keys.erase("tokenizer.ggml.pre");
+  EXPECT_THAT(Read(model).status(),
+              StatusIs(StatusCode::kFailedPrecondition, "tokenizer.ggml.pre"));
+  ASSERT_OK_AND_ASSIGN(const Tokenizer named, Tokenizer::Read(Metadata(model.keys), "llama-bpe"));
+  EXPECT_THAT(named.Encode("abc").value(), ElementsAre(10, 7));
+}
+
+TEST(Tokenizer, NormalizesAsTheFileSaysOrRefuses) {
+  TestModel model = BytePairVocabulary("qwen2");
+  model.keys["tokenizer.ggml.normalizer.nfc"] = {true};
+  EXPECT_THAT(Read(model)->Encode("e\u0301").value(), ElementsAre(8, 9));
+  model.keys["tokenizer.ggml.normalizer.lowercase"] = {true};
+  EXPECT_THAT(Read(model).status(), StatusIs(StatusCode::kUnimplemented, "lowercase"));
+}
+
+TEST(Tokenizer, TheFirstTokensAreThoseOfTheWholeText) {
+  std::string text;
+  for (int i = 0; i < 50; ++i) text += i % 3 == 0 ? "abc  ab" : " aba";
+  for (const TestModel& model : {SentencePieceVocabulary(), BytePairVocabulary("qwen2")}) {
+    ASSERT_OK_AND_ASSIGN(const Tokenizer tokenizer, Read(model));
+    for (Tokens whole = tokenizer.Encode(text).value(); !whole.empty(); whole.pop_back()) {
+      ASSERT_EQ(tokenizer.Encode(text, {.most_tokens = whole.size()}).value(), whole);
+    }
+  }
 }
 
 TEST(Tokenizer, TheFileOverridesTheDefaults) {

@@ -2,9 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
-#include <fstream>
-#include <system_error>
+#include <optional>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -14,11 +12,11 @@
 #include "base/status.h"
 #include "nybble/extensions.h"
 #include "nybble/model_file.h"
-#include "nybble/registry.h"
 #include "nybble/testing/random_weights.h"
 #include "tools/bench/benchmark.h"
 #include "tools/bench/whole_model.h"
 #include "tools/cli/command.h"
+#include "tools/cli/open_backend.h"
 #include "tools/cli/output.h"
 
 namespace nybble::cli {
@@ -62,8 +60,7 @@ void RemoveRepeats(std::vector<T>& values) {
 }
 
 // One matrix of each format and shape that the model has. A stack stands for one of its experts.
-absl::StatusOr<std::vector<WeightsSource>> SourcesOfModel(const std::string& path) {
-  NYBBLE_ASSIGN_OR_RETURN(const ModelFile model, ModelFile::Open(path));
+absl::StatusOr<std::vector<WeightsSource>> SourcesOfModel(const ModelFile& model) {
   std::vector<WeightsSource> matrices;
   for (const TensorInfo& tensor : model.tensors()) {
     if (!tensor.format || tensor.shape.size() < 2 || tensor.bytes == 0) continue;
@@ -79,14 +76,9 @@ absl::StatusOr<std::vector<WeightsSource>> SourcesOfModel(const std::string& pat
                             WeightsSource::FromReader(info, read, {order.begin(), order.end()}));
     matrices.push_back(matrix.Named(tensor.name));
   }
-  if (matrices.empty()) return NotFound("%s has no matrix that Nybble can read", path);
+  if (matrices.empty())
+    return NotFound("%s has no matrix that Nybble can read", model.files().front());
   return matrices;
-}
-
-absl::Status WriteFile(const std::string& path, const std::string& text) {
-  std::ofstream file(path);
-  if (file << text << std::flush) return absl::OkStatus();
-  return Unavailable("cannot write %s: %s", path, std::generic_category().message(errno));
 }
 
 class BenchCommand final : public Command {
@@ -134,8 +126,14 @@ class BenchCommand final : public Command {
     NYBBLE_RETURN_IF_ERROR(whole_model_.CheckArguments());
     if (whole_model_.is_chosen()) return TimeWholeModel();
     NYBBLE_RETURN_IF_ERROR(CheckArguments());
-    NYBBLE_ASSIGN_OR_RETURN(const std::unique_ptr<ComputeBackend> backend,
-                            CreateBackend(backend_, {.threads = static_cast<int>(threads_)}));
+    if (!model_.empty()) {
+      NYBBLE_ASSIGN_OR_RETURN(file_, ModelFile::Open(model_));
+    }
+    std::optional<OutputFile> plot;
+    if (!plot_.empty()) {
+      NYBBLE_ASSIGN_OR_RETURN(plot, PrepareOutput(plot_, file_ ? &*file_ : nullptr));
+    }
+    NYBBLE_ASSIGN_OR_RETURN(const auto backend, OpenBackend(backend_, threads_));
     ApplyDefaults(backend->Describe());
     NYBBLE_ASSIGN_OR_RETURN(const bench::Plan plan, MakePlan(*backend));
     const auto time = elementwise_ ? bench::TimeElementwise
@@ -149,12 +147,10 @@ class BenchCommand final : public Command {
     if (model_.empty() && std::ranges::equal(shapes_, kLayerShapes)) {
       report.layer = bench::SumOverShapes(report.results, kLayerShapes.size());
     }
-    if (json_) {
-      bench::PrintAsJson(report);
-    } else {
-      bench::PrintAsTable(report);
-    }
-    return plot_.empty() ? absl::OkStatus() : WriteFile(plot_, bench::Plot(report));
+    // A picture on standard output has that to itself.
+    if (!plot || !plot->is_standard_output())
+      (json_ ? bench::PrintAsJson : bench::PrintAsTable)(report);
+    return plot ? plot->Write(bench::Plot(report)) : absl::OkStatus();
   }
 
  private:
@@ -263,7 +259,7 @@ class BenchCommand final : public Command {
   }
 
   absl::StatusOr<std::vector<WeightsSource>> Matrices() const {
-    if (!model_.empty()) return SourcesOfModel(model_);
+    if (!model_.empty()) return SourcesOfModel(*file_);
     NYBBLE_ASSIGN_OR_RETURN(const std::vector<Format> formats, ParseFormats());
     std::vector<std::pair<Format, std::string>> wanted;
     for (const Format format : formats) {
@@ -368,6 +364,7 @@ class BenchCommand final : public Command {
   std::vector<std::string> skipped_;
   std::optional<std::int64_t> milliseconds_;
   bool quick_ = false;
+  std::optional<ModelFile> file_;
   std::string plot_;
   bool json_ = false;
   bench::WholeModel whole_model_;

@@ -8,9 +8,9 @@
 #include <span>
 #include <string_view>
 
+#include "models/engine/stopwatch.h"
 #include "nybble/model_file.h"
 #include "tools/cli/output.h"
-#include "models/engine/stopwatch.h"
 
 namespace nybble::bench {
 namespace {

@@ -12,8 +12,11 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "base/output_file.h"
 #include "base/status.h"
 #include "nybble/dtype.h"
+#include "nybble/model_file.h"
 #include "nybble/operations.h"
 
 namespace nybble::cli {
@@ -24,7 +27,7 @@ struct Argument {
   // Where the value goes, which holds the default until then. A bool is a flag, and a vector takes
   // values with commas between them.
   std::variant<bool*, std::int64_t*, std::optional<std::int64_t>*, double*, std::string*,
-               std::vector<std::int64_t>*, std::vector<std::string>*>
+               std::optional<std::string>*, std::vector<std::int64_t>*, std::vector<std::string>*>
       target = {};
   bool required = false;
   std::vector<std::string> choices = {};  // If any, the only values allowed.
@@ -57,6 +60,10 @@ inline absl::Status CheckRange(std::string_view option, std::int64_t value, std:
   if (value >= least && value <= most) return absl::OkStatus();
   return BadUsage("%s: %d is not from %d to %d", option, value, least, most);
 }
+
+// `inputs` are the files that the command reads beside the model, which may be null.
+absl::StatusOr<OutputFile> PrepareOutput(const std::string& path, const ModelFile* model,
+                                         std::vector<std::string> inputs = {});
 
 inline DType FloatType(std::string_view name) {
   if (name == DTypeName(DType::kF16)) return DType::kF16;

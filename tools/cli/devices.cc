@@ -11,18 +11,24 @@
 namespace nybble::cli {
 namespace {
 
+Json ListOf(const std::vector<DeviceDescription>& devices) {
+  Json list = Json::array();
+  for (const DeviceDescription& device : devices) {
+    list.push_back(
+        {{"index", device.index}, {"name", device.name}, {"memory_bytes", device.memory_bytes}});
+    if (!device.status.ok()) list.back()["reason"] = MessageOf(device.status);
+  }
+  return list;
+}
+
 void PrintAsJson(const std::vector<BackendInfo>& backends) {
   Json list = Json::array();
   for (const BackendInfo& backend : backends) {
-    Json devices = Json::array();
-    for (const DeviceDescription& device : backend.devices) {
-      devices.push_back(
-          {{"index", device.index}, {"name", device.name}, {"memory_bytes", device.memory_bytes}});
-    }
     list.push_back({{"name", backend.name},
                     {"available", backend.status.ok()},
                     {"reason", backend.status.ok() ? Json() : Json(MessageOf(backend.status))},
-                    {"devices", devices}});
+                    {"devices", ListOf(backend.devices)},
+                    {"unusable_devices", ListOf(backend.unusable_devices)}});
   }
   PrintJson({{"backends", list}});
 }
@@ -30,12 +36,16 @@ void PrintAsJson(const std::vector<BackendInfo>& backends) {
 void PrintAsTable(const std::vector<BackendInfo>& backends) {
   std::vector<std::vector<std::string>> rows = {{"backend", "memory", "device"}};
   for (const BackendInfo& backend : backends) {
-    if (!backend.status.ok()) {
+    if (!backend.status.ok() && backend.unusable_devices.empty()) {
       rows.push_back({backend.name, "", "unavailable: " + MessageOf(backend.status)});
     }
-    for (const DeviceDescription& device : backend.devices) {
-      rows.push_back({absl::StrFormat("%s:%d", backend.name, device.index),
-                      HumanBytes(device.memory_bytes), device.name});
+    for (const auto* devices : {&backend.devices, &backend.unusable_devices}) {
+      for (const DeviceDescription& device : *devices) {
+        const std::string reason =
+            device.status.ok() ? "" : ", unavailable: " + MessageOf(device.status);
+        rows.push_back({absl::StrFormat("%s:%d", backend.name, device.index),
+                        HumanBytes(device.memory_bytes), device.name + reason});
+      }
     }
   }
   PrintTable("lrl", rows);

@@ -1,5 +1,8 @@
 #include "models/engine/generate.h"
 
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -11,10 +14,10 @@
 #include <string>
 #include <vector>
 
+#include "base/whole_file.h"
 #include "tools/cli/command.h"
 #include "tools/cli/model_options.h"
 #include "tools/cli/output.h"
-#include "base/whole_file.h"
 
 namespace nybble::cli {
 namespace {
@@ -23,6 +26,11 @@ using Stop = models::Generation::Stop;
 
 constexpr std::int64_t kDefaultTokens = 256;
 
+bool HasPipedInput() {
+  struct stat input = {};
+  return fstat(STDIN_FILENO, &input) == 0 && (S_ISFIFO(input.st_mode) || S_ISREG(input.st_mode));
+}
+
 class Generate final : public Command {
  public:
   Usage Describe() override {
@@ -30,9 +38,9 @@ class Generate final : public Command {
         "generate",
         "Continue a text with a model",
         {GgufArgument(&path_),
-         {"--prompt", "The text to continue", &prompt_},
+         {"--prompt", "The text to continue (default: what is piped in)", &given_prompt_},
          {"--file", "A file that holds the prompt", &file_},
-         {"--literal", "Take control tokens such as <|im_start|> in the prompt as text", &literal_},
+         {"--literal", "Take special tokens such as <|im_start|> in the prompt as text", &literal_},
          {"-n,--tokens", "The most tokens to generate (default: 256, or as many as fit)", &tokens_},
          {"--context", "The most tokens in all (default: what the model was trained on)",
           &context_},
@@ -42,6 +50,7 @@ class Generate final : public Command {
          {"--seed", "Makes the draws repeatable (default: a random one)", &seed_},
          {"--ignore-end", "Go on after a token that ends the text", &ignore_end_},
          {"--no-echo", "Do not print the prompt", &no_echo_},
+         SplittingRuleArgument(&splitting_rule_),
          JsonArgument(&json_)}};
     options_.AddArguments(usage.arguments);
     return usage;
@@ -51,17 +60,12 @@ class Generate final : public Command {
     NYBBLE_RETURN_IF_ERROR(CheckArguments());
     if (greedy_) sampler_.temperature = 0;
     sampler_.seed = seed_ ? *seed_ : std::random_device()();
-    if (!file_.empty()) {
-      NYBBLE_ASSIGN_OR_RETURN(prompt_, ReadWholeFile(file_));
-    }
-    NYBBLE_ASSIGN_OR_RETURN(const OpenModel model, OpenModel::Open(path_));
-    NYBBLE_ASSIGN_OR_RETURN(const std::vector<models::Token> prompt, Encode(model.tokenizer));
-
+    NYBBLE_ASSIGN_OR_RETURN(const OpenModel model, OpenModel::Open(path_, splitting_rule_));
+    NYBBLE_ASSIGN_OR_RETURN(prompt_, ReadPrompt());
     const std::int64_t context = context_.value_or(model.checkpoint.config.trained_context);
-    if (std::ssize(prompt) > context) {
-      return ResourceExhausted("the prompt has %d tokens, but the context holds %d; see --context",
-                               prompt.size(), context);
-    }
+    model.RemarkOnContext(context);
+    NYBBLE_ASSIGN_OR_RETURN(const std::vector<models::Token> prompt,
+                            Encode(model.tokenizer, context));
     // The last token is never read, so it needs no room.
     const std::int64_t room = context - std::ssize(prompt) + 1;
     const std::int64_t most = tokens_.value_or(std::min(kDefaultTokens, room));
@@ -78,7 +82,8 @@ class Generate final : public Command {
 
  private:
   absl::Status CheckArguments() const {
-    if (!prompt_.empty() && !file_.empty()) return BadUsage("--prompt cannot go with --file");
+    if (!given_prompt_.value_or("").empty() && !file_.empty())
+      return BadUsage("--prompt cannot go with --file");
     NYBBLE_RETURN_IF_ERROR(CheckRange("-n", tokens_.value_or(0), 0, kMostTokens));
     NYBBLE_RETURN_IF_ERROR(CheckRange("--context", context_.value_or(1), 1, kMostTokens));
     if (!std::isfinite(sampler_.temperature) || sampler_.temperature < 0) {
@@ -90,22 +95,34 @@ class Generate final : public Command {
     return options_.Check();
   }
 
-  absl::StatusOr<std::vector<models::Token>> Encode(const models::Tokenizer& tokenizer) const {
-    NYBBLE_ASSIGN_OR_RETURN(std::vector<models::Token> tokens,
-                            tokenizer.Encode(prompt_, {.parse_controls = !literal_}));
+  absl::StatusOr<std::string> ReadPrompt() const {
+    if (!file_.empty()) return ReadTextFile(file_);
+    if (!given_prompt_ && HasPipedInput()) return ReadTextFile("-");
+    return given_prompt_.value_or("");
+  }
+
+  absl::StatusOr<std::vector<models::Token>> Encode(const models::Tokenizer& tokenizer,
+                                                    std::int64_t context) const {
+    // Enough to tell that it does not fit, even if its first is dropped.
+    const models::EncodeOptions options = {
+        .specials = literal_ ? models::Specials::kNone : models::Specials::kAll,
+        .most_tokens = static_cast<std::size_t>(context + 2)};
+    NYBBLE_ASSIGN_OR_RETURN(std::vector<models::Token> tokens, tokenizer.Encode(prompt_, options));
     // A chat template often spells out the BOS that the tokenizer adds.
     if (tokenizer.adds_bos() && tokens.size() > 1 && tokens[0] == tokens[1]) {
       tokens.erase(tokens.begin());
     }
     if (tokens.empty() && tokenizer.bos()) tokens = {*tokenizer.bos()};
     if (tokens.empty()) return BadUsage("this model has no token to start with; give --prompt");
-    return tokens;
+    if (std::ssize(tokens) <= context) return tokens;
+    return ResourceExhausted(
+        "the prompt has more than the %d tokens that the context holds; see --context", context);
   }
 
   absl::StatusOr<models::Generation> Continue(models::Sequence& sequence,
-                                             const models::Tokenizer& tokenizer,
-                                             const std::vector<models::Token>& prompt,
-                                             std::int64_t most) const {
+                                              const models::Tokenizer& tokenizer,
+                                              const std::vector<models::Token>& prompt,
+                                              std::int64_t most) const {
     std::optional<Progress> progress(std::in_place);
     std::int64_t done = 0;
     const auto show_prompt = [&](std::int64_t read, std::int64_t total) {
@@ -123,11 +140,11 @@ class Generate final : public Command {
       return PrintText(text);
     };
     auto result = models::Generate(sequence, tokenizer, prompt,
-                                  {.most_tokens = most,
-                                   .sampler = sampler_,
-                                   .stop_at_end = !ignore_end_,
-                                   .prompt_progress = show_prompt,
-                                   .on_text = show_text});
+                                   {.most_tokens = most,
+                                    .sampler = sampler_,
+                                    .stop_at_end = !ignore_end_,
+                                    .prompt_progress = show_prompt,
+                                    .on_text = show_text});
     if (!progress) PrintText("\n");
     return result;
   }
@@ -166,8 +183,10 @@ class Generate final : public Command {
   }
 
   std::string path_;
-  std::string prompt_;
+  std::optional<std::string> given_prompt_;
   std::string file_;
+  std::string prompt_;  // From either of those, or from standard input.
+  std::string splitting_rule_;
   bool literal_ = false;
   std::optional<std::int64_t> tokens_;
   std::optional<std::int64_t> context_;

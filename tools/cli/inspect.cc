@@ -83,7 +83,7 @@ void PrintAsJson(const ModelFile& model) {
              {"tensors", std::move(tensors)}});
 }
 
-std::string Remark(const absl::StatusOr<WeightsSource>& source, const TensorInfo& tensor) {
+std::string NoteOn(const absl::StatusOr<WeightsSource>& source, const TensorInfo& tensor) {
   if (!source.ok()) {
     std::string reason = MessageOf(source.status());
     const std::string context = "tensor " + Quoted(tensor.name) + ": ";
@@ -113,7 +113,7 @@ void PrintAsTables(const ModelFile& model) {
   for (const TensorInfo& tensor : model.tensors()) {
     const absl::StatusOr<WeightsSource> source = model.Source(tensor.name);
     rows.push_back({tensor.name, tensor.type, absl::StrJoin(tensor.shape, "x"),
-                    HumanBytes(tensor.bytes), Remark(source, tensor)});
+                    HumanBytes(tensor.bytes), NoteOn(source, tensor)});
     ++totals[tensor.type].tensors;
     totals[tensor.type].bytes += tensor.bytes;
     bytes += tensor.bytes;

@@ -7,7 +7,6 @@
 #include <variant>
 #include <vector>
 
-#include "base/text.h"
 #include "tools/cli/command.h"
 #include "tools/cli/output.h"
 
@@ -30,7 +29,7 @@ std::vector<std::unique_ptr<Command>> MakeCommands() {
 }
 
 int Fail(int exit_status, std::string_view message) {
-  std::cerr << "nybble: " << Printable(message) << '\n';
+  Remark(message);
   return exit_status;
 }
 

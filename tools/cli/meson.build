@@ -1,5 +1,6 @@
 npy_sources = files('npy.cc')
 command_sources += npy_sources + files(
+  'command.cc',
   'devices.cc',
   'generate.cc',
   'inspect.cc',

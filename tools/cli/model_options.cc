@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "nybble/model_file.h"
-#include "nybble/registry.h"
+#include "tools/cli/open_backend.h"
 #include "tools/cli/output.h"
 
 namespace nybble::cli {
@@ -25,20 +25,34 @@ absl::Status ModelOptions::Check() const {
   return CheckRange("--batch", batch, 1, kMostTokens);
 }
 
-absl::StatusOr<OpenModel> OpenModel::Open(const std::string& path) {
+absl::StatusOr<OpenModel> OpenModel::Open(const std::string& path,
+                                          const std::string& splitting_rule) {
   NYBBLE_ASSIGN_OR_RETURN(const ModelFile file, ModelFile::Open(path));
   absl::StatusOr<models::Checkpoint> checkpoint = models::ReadCheckpoint(file);
   NYBBLE_RETURN_IF_ERROR(WithContext(path, checkpoint.status()));
-  absl::StatusOr<models::Tokenizer> tokenizer = models::Tokenizer::Read(file.metadata());
+  absl::StatusOr<models::Tokenizer> tokenizer =
+      models::Tokenizer::Read(file.metadata(), splitting_rule);
+  if (absl::IsFailedPrecondition(tokenizer.status())) {
+    return FailedPrecondition("%s: %s, and give it as --splitting-rule", path,
+                              tokenizer.status().message());
+  }
   NYBBLE_RETURN_IF_ERROR(WithContext(path, tokenizer.status()));
   return OpenModel{*std::move(checkpoint), *std::move(tokenizer)};
+}
+
+void OpenModel::RemarkOnContext(std::int64_t context) const {
+  const std::int64_t trained = checkpoint.config.trained_context;
+  if (context <= trained) return;
+  Remark(
+      absl::StrFormat("--context is %d, but the model was trained on %d tokens, and may make no "
+                      "sense beyond them",
+                      context, trained));
 }
 
 absl::StatusOr<RunningModel> RunningModel::Start(const models::Checkpoint& checkpoint,
                                                  const ModelOptions& options,
                                                  std::int64_t context) {
-  NYBBLE_ASSIGN_OR_RETURN(
-      auto backend, CreateBackend(options.backend, {.threads = static_cast<int>(options.threads)}));
+  NYBBLE_ASSIGN_OR_RETURN(auto backend, OpenBackend(options.backend, options.threads));
   Progress progress;
   const auto show = [&](std::int64_t done, std::int64_t total) {
     progress.Show(done, total, "loading the weights");
@@ -46,9 +60,9 @@ absl::StatusOr<RunningModel> RunningModel::Start(const models::Checkpoint& check
   NYBBLE_ASSIGN_OR_RETURN(models::Model loaded, models::Load(*backend, checkpoint, show));
   auto model = std::make_unique<const models::Model>(std::move(loaded));
   const models::DecoderOptions decoder = {.context = context,
-                                         .batch = options.batch,
-                                         .activations = FloatType(options.activations),
-                                         .precision = PrecisionNamed(options.precision)};
+                                          .batch = options.batch,
+                                          .activations = FloatType(options.activations),
+                                          .precision = PrecisionNamed(options.precision)};
   NYBBLE_ASSIGN_OR_RETURN(models::Sequence sequence,
                           models::Sequence::Create(*backend, *model, decoder));
   return RunningModel{std::move(backend), std::move(model), std::move(sequence)};

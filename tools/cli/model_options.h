@@ -10,12 +10,13 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "nybble/compute_backend.h"
-#include "tools/cli/command.h"
 #include "models/architectures/checkpoint.h"
 #include "models/architectures/model.h"
 #include "models/engine/sequence.h"
+#include "models/text/splitter.h"
 #include "models/text/tokenizer.h"
+#include "nybble/compute_backend.h"
+#include "tools/cli/command.h"
 
 namespace nybble::cli {
 
@@ -36,9 +37,17 @@ inline Argument GgufArgument(std::string* path) {
           /*required=*/true};
 }
 
+inline Argument SplittingRuleArgument(std::string* rule) {
+  return {"--splitting-rule",
+          "How to split text, if the file does not say: " + models::Splitter::Names(), rule};
+}
+
 // A file's headers, which are enough to refuse a command before any weights are read.
 struct OpenModel {
-  static absl::StatusOr<OpenModel> Open(const std::string& path);
+  static absl::StatusOr<OpenModel> Open(const std::string& path, const std::string& splitting_rule);
+
+  // Says so if the model was not trained on as many tokens.
+  void RemarkOnContext(std::int64_t context) const;
 
   models::Checkpoint checkpoint;
   models::Tokenizer tokenizer;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstring>
 #include <optional>
 #include <span>
@@ -22,13 +21,13 @@ constexpr std::size_t kMaxRank = 64;  // NumPy's own limit.
 
 struct ElementType {
   std::string_view name;
-  DType dtype;
+  std::optional<DType> dtype;
   int bytes;
 };
 constexpr auto kTypes = std::to_array<ElementType>({
     {"f2", DType::kF16, 2},
     {"f4", DType::kF32, 4},
-    {"f8", DType::kF32, 8},
+    {"f8", std::nullopt, 8},
     {"V2", DType::kBF16, 2},
 });
 
@@ -64,21 +63,23 @@ void FromFortranOrder(std::string_view data, std::span<const std::int64_t> shape
   }
 }
 
-absl::Status NarrowToF32(std::vector<std::byte>& values) {
-  for (std::size_t i = 0; i < values.size() / 8; ++i) {
-    double wide = 0;
-    std::memcpy(&wide, &values[8 * i], 8);
-    if (std::isfinite(wide) && std::abs(wide) > 0x1.fffffep127) {
-      return InvalidArgument("element %d is %g, beyond the range of f32", i, wide);
-    }
-    const auto narrow = static_cast<float>(wide);
-    std::memcpy(&values[4 * i], &narrow, 4);
+}  // namespace
+
+std::vector<double> NpyArray::Decode() const {
+  if (dtype) {
+    const std::vector<float> narrow = DecodeFloats(values, *dtype);
+    return {narrow.begin(), narrow.end()};
   }
-  values.resize(values.size() / 2);
-  return absl::OkStatus();
+  std::vector<double> numbers(values.size() / sizeof(double));
+  std::ranges::copy(values, std::as_writable_bytes(std::span(numbers)).begin());
+  return numbers;
 }
 
-}  // namespace
+void NpyArray::Encode(std::span<const double> numbers) {
+  const std::span<const std::byte> wide = std::as_bytes(numbers);
+  values = dtype ? EncodeFloats(std::vector<float>(numbers.begin(), numbers.end()), *dtype)
+                 : std::vector(wide.begin(), wide.end());
+}
 
 absl::StatusOr<NpyArray> ParseNpy(std::string_view file) {
   if (file.starts_with("PK")) return DataLoss("an .npz archive; save one array with numpy.save");
@@ -111,7 +112,7 @@ absl::StatusOr<NpyArray> ParseNpy(std::string_view file) {
                     absl::StrJoin(*shape, ", "));
   }
 
-  NpyArray array = {*shape, type->dtype, std::vector<std::byte>(bytes), type->bytes == 8};
+  NpyArray array = {*shape, type->dtype, std::vector<std::byte>(bytes)};
   if (order.starts_with("True")) {
     FromFortranOrder(data, *shape, type->bytes, array.values.data());
   } else {
@@ -120,14 +121,12 @@ absl::StatusOr<NpyArray> ParseNpy(std::string_view file) {
   for (std::int64_t at = 0; descr[1] == '>' && at < bytes; at += type->bytes) {
     std::ranges::reverse(std::span(array.values).subspan(at, type->bytes));
   }
-  if (array.f64_in_file) NYBBLE_RETURN_IF_ERROR(NarrowToF32(array.values));
   return array;
 }
 
 std::string FormatNpy(const NpyArray& array) {
   constexpr std::size_t kHeaderStart = kMagic.size() + 4;
-  const std::string_view type =
-      array.f64_in_file ? "f8" : std::ranges::find(kTypes, array.dtype, &ElementType::dtype)->name;
+  const std::string_view type = std::ranges::find(kTypes, array.dtype, &ElementType::dtype)->name;
   std::string header =
       absl::StrFormat("{'descr': '<%s', 'fortran_order': False, 'shape': (%s%s), }", type,
                       absl::StrJoin(array.shape, ", "), array.shape.size() == 1 ? "," : "");
@@ -136,13 +135,7 @@ std::string FormatNpy(const NpyArray& array) {
   std::string file(kMagic);
   file += {1, 0, static_cast<char>(header.size()), static_cast<char>(header.size() >> 8)};
   file += header;
-  if (!array.f64_in_file) {
-    return file.append(reinterpret_cast<const char*>(array.values.data()), array.values.size());
-  }
-  for (const double wide : DecodeFloats(array.values, array.dtype)) {
-    file.append(reinterpret_cast<const char*>(&wide), sizeof(wide));
-  }
-  return file;
+  return file.append(reinterpret_cast<const char*>(array.values.data()), array.values.size());
 }
 
 }  // namespace nybble::cli

@@ -5,6 +5,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,9 +18,12 @@ namespace nybble::cli {
 
 struct NpyArray {
   std::vector<std::int64_t> shape = {};
-  DType dtype = DType::kF32;
-  std::vector<std::byte> values = {};  // Row-major and little-endian.
-  bool f64_in_file = false;            // The values are then f32.
+  std::optional<DType> dtype = DType::kF32;  // Empty for f64.
+  std::vector<std::byte> values = {};        // Row-major and little-endian.
+
+  std::vector<double> Decode() const;
+  // Rounds to the array's type.
+  void Encode(std::span<const double> numbers);
 };
 
 // Reads versions 1 to 3, in either byte order and either order of the extents. NumPy has no name

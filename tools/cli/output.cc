@@ -25,6 +25,8 @@ void PrintJson(const Json& json) {
 
 void PrintLine(std::string_view line) { std::cout << Printable(line) << '\n'; }
 
+void Remark(std::string_view message) { std::cerr << "nybble: " << Printable(message) << '\n'; }
+
 bool PrintText(std::string_view text) {
   while (!text.empty()) {
     const std::size_t end = std::min(text.find_first_of("\t\n"), text.size());

@@ -17,6 +17,8 @@ using Json = nlohmann::ordered_json;
 
 void PrintJson(const Json& json);
 void PrintLine(std::string_view line = {});
+// One line on standard error, after the program's name.
+void Remark(std::string_view message);
 // Keeps tabs and the ends of lines, and flushes. Returns false if the output is broken.
 bool PrintText(std::string_view text);
 // `alignment` has an 'l' or an 'r' for each column. The first row is usually the headings.

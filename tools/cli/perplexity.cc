@@ -8,14 +8,16 @@
 #include <string>
 #include <vector>
 
+#include "base/whole_file.h"
+#include "models/engine/stopwatch.h"
 #include "tools/cli/command.h"
 #include "tools/cli/model_options.h"
 #include "tools/cli/output.h"
-#include "base/whole_file.h"
-#include "models/engine/stopwatch.h"
 
 namespace nybble::cli {
 namespace {
+
+constexpr std::int64_t kDefaultWindow = 512;
 
 class Perplexity final : public Command {
  public:
@@ -23,8 +25,10 @@ class Perplexity final : public Command {
     Usage usage = {"perplexity",
                    "Measure how well a model predicts a text, as llama-perplexity does",
                    {GgufArgument(&path_),
-                    {"--file", "The text", &file_, /*required=*/true},
-                    {"--context", "The tokens in a window", &context_},
+                    {"--file", "The text, or - for standard input", &file_, /*required=*/true},
+                    {"--context", "The tokens in a window (default: 512, or the model's if fewer)",
+                     &given_context_},
+                    SplittingRuleArgument(&splitting_rule_),
                     {"--windows", "The most windows to score (default: all)", &windows_},
                     JsonArgument(&json_)}};
     options_.AddArguments(usage.arguments);
@@ -32,10 +36,14 @@ class Perplexity final : public Command {
   }
 
   absl::Status Run() override {
-    NYBBLE_RETURN_IF_ERROR(CheckRange("--context", context_, models::kShortestWindow, kMostTokens));
+    NYBBLE_RETURN_IF_ERROR(CheckRange("--context", given_context_.value_or(kDefaultWindow),
+                                      models::kShortestWindow, kMostTokens));
     NYBBLE_RETURN_IF_ERROR(CheckRange("--windows", windows_.value_or(1), 1, kMostTokens));
     NYBBLE_RETURN_IF_ERROR(options_.Check());
-    NYBBLE_ASSIGN_OR_RETURN(const OpenModel model, OpenModel::Open(path_));
+    NYBBLE_ASSIGN_OR_RETURN(const OpenModel model, OpenModel::Open(path_, splitting_rule_));
+    context_ =
+        given_context_.value_or(std::min(kDefaultWindow, model.checkpoint.config.trained_context));
+    model.RemarkOnContext(context_);
     NYBBLE_ASSIGN_OR_RETURN(const std::vector<models::Token> tokens, ReadTokens(model.tokenizer));
     NYBBLE_ASSIGN_OR_RETURN(RunningModel running,
                             RunningModel::Start(model.checkpoint, options_, context_));
@@ -59,15 +67,15 @@ class Perplexity final : public Command {
  private:
   // Whole windows of them.
   absl::StatusOr<std::vector<models::Token>> ReadTokens(const models::Tokenizer& tokenizer) const {
-    NYBBLE_ASSIGN_OR_RETURN(std::string text, ReadWholeFile(file_));
-    if (text.ends_with('\n')) text.pop_back();  // As llama.cpp does.
-    NYBBLE_ASSIGN_OR_RETURN(std::vector<models::Token> tokens, tokenizer.Encode(text));
+    NYBBLE_ASSIGN_OR_RETURN(const std::string text, ReadTextFile(file_));
+    const auto wanted = static_cast<std::size_t>(windows_.value_or(kMostTokens) * context_);
+    NYBBLE_ASSIGN_OR_RETURN(std::vector<models::Token> tokens,
+                            tokenizer.Encode(text, {.most_tokens = wanted}));
     if (std::ssize(tokens) < context_) {
       return InvalidArgument("%s has %s, but a window takes %d; see --context", file_,
                              Counted(std::ssize(tokens), "token", "tokens"), context_);
     }
-    tokens.resize(std::min(std::ssize(tokens) / context_, windows_.value_or(kMostTokens)) *
-                  context_);
+    tokens.resize(std::ssize(tokens) / context_ * context_);
     return tokens;
   }
 
@@ -93,7 +101,9 @@ class Perplexity final : public Command {
 
   std::string path_;
   std::string file_;
-  std::int64_t context_ = 512;
+  std::string splitting_rule_;
+  std::optional<std::int64_t> given_context_;
+  std::int64_t context_ = 0;
   std::optional<std::int64_t> windows_;
   bool json_ = false;
   ModelOptions options_;

@@ -14,25 +14,27 @@ void ProductOptions::AddArguments(std::vector<Argument>& arguments) {
                        &batch_invariant});
 }
 
-absl::StatusOr<std::vector<std::byte>> Multiply(ComputeBackend& backend, const Weights& weights,
-                                                std::span<const std::byte> x, DType dtype,
-                                                const ProductOptions& options) {
+absl::StatusOr<std::vector<float>> Multiply(ComputeBackend& backend, const Weights& weights,
+                                            std::span<const float> x,
+                                            const ProductOptions& options) {
   const WeightsInfo& info = weights.info();
-  const std::int64_t rows = std::ssize(x) / SizeOf(dtype) / info.inputs;
-  const std::optional<std::int64_t> y_bytes = CheckedProduct({rows, info.outputs, SizeOf(dtype)});
+  const std::int64_t rows = std::ssize(x) / info.inputs;
+  const std::optional<std::int64_t> y_bytes =
+      CheckedProduct({rows, info.outputs, SizeOf(DType::kF32)});
   if (!y_bytes) return ResourceExhausted("a result of %d x %d is too large", rows, info.outputs);
-  std::vector<std::byte> y(*y_bytes);
+  std::vector<float> y(rows * info.outputs);
   if (rows == 0) return y;
-  NYBBLE_ASSIGN_OR_RETURN(const Buffer device_x, backend.Allocate(std::ssize(x)));
+  NYBBLE_ASSIGN_OR_RETURN(const Buffer device_x, backend.Allocate(std::ssize(std::as_bytes(x))));
   NYBBLE_ASSIGN_OR_RETURN(const Buffer device_y, backend.Allocate(*y_bytes));
   NYBBLE_ASSIGN_OR_RETURN(Stream stream, backend.CreateStream());
-  NYBBLE_RETURN_IF_ERROR(stream.Run(Upload{.from = x, .to = device_x.data()}));
+  NYBBLE_RETURN_IF_ERROR(stream.Run(Upload{.from = std::as_bytes(x), .to = device_x.data()}));
   NYBBLE_RETURN_IF_ERROR(stream.Run(Linear{.weights = weights,
-                                           .x = device_x.View(dtype, rows, info.inputs),
-                                           .y = device_y.View(dtype, rows, info.outputs),
+                                           .x = device_x.View(DType::kF32, rows, info.inputs),
+                                           .y = device_y.View(DType::kF32, rows, info.outputs),
                                            .precision = options.precision(),
                                            .batch_invariant = options.batch_invariant}));
-  NYBBLE_RETURN_IF_ERROR(stream.Run(Download{.from = device_y.data(), .to = y}));
+  NYBBLE_RETURN_IF_ERROR(
+      stream.Run(Download{.from = device_y.data(), .to = std::as_writable_bytes(std::span(y))}));
   NYBBLE_RETURN_IF_ERROR(stream.Synchronize());
   return y;
 }

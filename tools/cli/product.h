@@ -3,7 +3,6 @@
 #ifndef NYBBLE_TOOLS_CLI_PRODUCT_H_
 #define NYBBLE_TOOLS_CLI_PRODUCT_H_
 
-#include <cstddef>
 #include <span>
 #include <string>
 #include <vector>
@@ -24,10 +23,10 @@ struct ProductOptions {
   void AddArguments(std::vector<Argument>& arguments);
 };
 
-// x W^T, for whole rows of x. Both are row-major and of type `dtype`.
-absl::StatusOr<std::vector<std::byte>> Multiply(ComputeBackend& backend, const Weights& weights,
-                                                std::span<const std::byte> x, DType dtype,
-                                                const ProductOptions& options);
+// x W^T, for whole rows of x. Both are row-major.
+absl::StatusOr<std::vector<float>> Multiply(ComputeBackend& backend, const Weights& weights,
+                                            std::span<const float> x,
+                                            const ProductOptions& options);
 
 }  // namespace nybble::cli
 

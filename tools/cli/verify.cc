@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <future>
 #include <iterator>
@@ -16,10 +17,10 @@
 #include "base/text.h"
 #include "nybble/load_model.h"
 #include "nybble/model_file.h"
-#include "nybble/registry.h"
 #include "nybble/testing/random_weights.h"
 #include "ops/reference/reference.h"
 #include "tools/cli/command.h"
+#include "tools/cli/open_backend.h"
 #include "tools/cli/output.h"
 #include "tools/cli/product.h"
 
@@ -81,6 +82,11 @@ absl::StatusOr<std::vector<Matrix>> ModelMatrices(const std::string& path) {
   for (const TensorInfo& tensor : model.tensors()) {
     if (!HoldsWeights(tensor) || (tensor.shape.size() < 2 && tensor.type != "unknown")) continue;
     matrices.push_back({tensor.name, tensor.type, tensor.shape, model.Source(tensor.name)});
+    absl::StatusOr<WeightsSource>& source = matrices.back().source;
+    if (const absl::Status whole = source.ok() ? CheckWritten(*source) : absl::OkStatus();
+        !whole.ok()) {
+      source = whole;
+    }
   }
   if (matrices.empty()) return NotFound("%s has no matrix to verify", path);
   return matrices;
@@ -130,11 +136,11 @@ absl::StatusOr<double> MeasureError(ComputeBackend& backend, const WeightsSource
     NYBBLE_ASSIGN_OR_RETURN(const reference::Product expected,
                             ExpectedProduct(source, expert, std::span(x).first(distinct_values)));
     const double weight_norm = expected.WeightNorm();
+    if (!std::isfinite(weight_norm)) return DataLoss("it holds NaN or infinity");
     for (const std::int64_t rows : batches) {
-      const auto batch = std::as_bytes(std::span(x).first(rows * info.inputs));
-      NYBBLE_ASSIGN_OR_RETURN(const auto bytes,
-                              Multiply(backend, weights, batch, DType::kF32, options));
-      const std::vector<float> y = DecodeFloats(bytes, DType::kF32);
+      const auto batch = std::span(x).first(rows * info.inputs);
+      NYBBLE_ASSIGN_OR_RETURN(const std::vector<float> y,
+                              Multiply(backend, weights, batch, options));
       for (std::int64_t row = 0; row < rows; ++row) {
         const std::int64_t same = row % distinct_rows;
         worst = std::max(
@@ -219,7 +225,7 @@ class Verify final : public Command {
   absl::Status Run() override {
     NYBBLE_ASSIGN_OR_RETURN(std::vector<Matrix> matrices,
                             path_.empty() ? BuiltInMatrices() : ModelMatrices(path_));
-    NYBBLE_ASSIGN_OR_RETURN(const auto backend, CreateBackend(options_.backend));
+    NYBBLE_ASSIGN_OR_RETURN(const auto backend, OpenBackend(options_.backend));
     std::vector<Result> results;
     Progress progress;
     for (Matrix& matrix : matrices) {

@@ -65,7 +65,7 @@ install_build_tools() {
   need nlohmann-json3-dev pkg-config --exists nlohmann_json
   need libcli11-dev pkg-config --exists CLI11
   need libpcre2-dev pkg-config --exists libpcre2-8
-  need libpthreadpool-dev has_header pthreadpool.h
+  need libicu-dev pkg-config --exists icu-uc
   need libgtest-dev pkg-config --exists gtest
   need libgmock-dev pkg-config --exists gmock
   install_missing_packages

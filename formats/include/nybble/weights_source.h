@@ -61,6 +61,11 @@ class NYBBLE_API WeightsSource {
   std::string name_;
 };
 
+// DataLoss if the weights are all zero, or if the first of their rows that is not holds a NaN or an
+// infinity. A download that stopped halfway leaves such matrices, and no trained model has one. It
+// usually reads one row.
+NYBBLE_API absl::Status CheckWritten(const WeightsSource& source);
+
 }  // namespace nybble
 
 #endif  // NYBBLE_WEIGHTS_SOURCE_H_

@@ -40,8 +40,10 @@ class NYBBLE_API ModelFile {
   std::string_view container() const;
   // The files that hold the tensors.
   std::span<const std::string> files() const;
+  // The configurations and indexes beside them.
+  std::span<const std::string> companion_files() const;
   // GGUF's keys; or safetensors' `__metadata__` and the members of `config.json`, with dots between
-  // the names of nested objects.
+  // the names of nested objects. An object in an array has its index for a name.
   const Metadata& metadata() const;
 
   // In the order of the files.

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
@@ -127,6 +128,17 @@ class BenchTest(unittest.TestCase):
         self.assertRegex(run.stdout, r"Q4_K +48x256 +5 +f32")
         self.assertEqual(len(svg.findall(".//{*}circle")), 6)
         self.assertIn("48x256 in Q4_K", [text.text for text in svg.findall(".//{*}text")])
+
+    def test_a_name_from_a_file_leaves_the_plot_well_formed(self):
+        name = "<&\x01\ufffe".encode() + b"\xff"
+        header = b"GGUF" + struct.pack("<IQQQ", 3, 1, 0, len(name)) + name
+        header += struct.pack("<IQQIQ", 2, 32, 2, 0, 0)
+        with tempfile.TemporaryDirectory() as folder:
+            model, path = Path(folder) / "<m\ufffe>.gguf", Path(folder) / "plot.svg"
+            model.write_bytes(header.ljust(96, b"\0") + struct.pack("<f", 1) * 64)
+            run = bench(str(model), "--rows", "1", "--skip", "ggml", "--plot", str(path))
+            self.assertEqual(run.returncode, 0, run.stderr)
+            self.assertIn("<&", "".join(ElementTree.parse(path).getroot().itertext()))
 
     def test_failures_are_one_line_that_names_the_cause(self):
         for arguments, status, cause in [

@@ -42,8 +42,10 @@ class CommandFixture : public ::testing::Test {
     argv.push_back(nullptr);
     const std::string out = streams_.Write("out", "");
     const std::string err = streams_.Write("err", "");
+    const std::string in = streams_.Write("in", standard_input_);
     const pid_t child = fork();
     if (child == 0) {
+      dup2(open(in.c_str(), O_RDONLY), STDIN_FILENO);
       dup2(open(out.c_str(), O_WRONLY), STDOUT_FILENO);
       dup2(open(err.c_str(), O_WRONLY), STDERR_FILENO);
       for (const auto& [resource, most] : limits) {
@@ -73,6 +75,8 @@ class CommandFixture : public ::testing::Test {
     EXPECT_THAT(outcome.err, ::testing::HasSubstr(cause));
     EXPECT_EQ(std::ranges::count(outcome.err, '\n'), 1) << outcome.err;
   }
+
+  std::string standard_input_;
 
  private:
   TempFolder streams_;

@@ -238,11 +238,13 @@ TEST_F(Command, MatmulNamesWhatIsWrong) {
   ExpectOneLine(Matmul(x, {"other"}), 1, "no tensor \"other\"");
   ExpectOneLine(Matmul(x, {"stack"}), 1, "--expert");
   ExpectOneLine(Matmul(x, {"stack", "--expert", "2"}), 1, "experts 0 to 1");
-  ExpectOneLine(Matmul(x, {"w", "--output", folder_ / "m.gguf"}), 2, "overwrite the model");
+  ExpectOneLine(Matmul(x, {"w", "--output", folder_ / "m.gguf"}), 2, "overwrite the input");
+  ExpectOneLine(Matmul(x, {"w", "--output", folder_ / "x.npy"}), 2, "overwrite the input");
   ExpectOneLine(Matmul(x, {"w", "--output", folder_ / "absent/y.npy"}), 1, "No such file");
   ExpectOneLine(Matmul(Array("<f4", "3, 1", data)), 1, "shape (3, 1)");
   ExpectOneLine(Matmul(Array("<i4", "1, 3", data)), 1, "'<i4'");
-  ExpectOneLine(Matmul(Array("<f8", "3,", BytesOf<double>({0, 1e300, 0}))), 1, "range of f32");
+  ExpectOneLine(Matmul(Array("<f4", "3,", BytesOf<float>({0, 3e38F, 0}))), 1, "range of f32");
+  ExpectOneLine(Matmul(Array("<f2", "3,", BytesOf<std::uint16_t>({0, 0x7BFF, 0}))), 1, "of f16");
   ExpectOneLine(Matmul(Array("<f4", "4611686018427387905, 3", data)), 1, "shape");
   ExpectOneLine(Matmul("1,2,3\n"), 1, "not a NumPy");
   ExpectOneLine(Matmul(Npy("{}", "")), 1, "lacks");
@@ -250,6 +252,52 @@ TEST_F(Command, MatmulNamesWhatIsWrong) {
     ExpectOneLine(Matmul(x.substr(0, size)), 1, "truncated");
   }
   EXPECT_FALSE(std::filesystem::exists(y_));
+}
+
+TEST_F(Command, MatmulIsRightBeyondTheRangeOfF32) {
+  ExpectProduct(Matmul(Array("<f8", "2, 3", BytesOf<double>({0, 0x1p900, 0, 0x1p-900, 0, 0}))),
+                "<f8", "2, 2", BytesOf<double>({2 * 0x1p900, 5 * 0x1p900, 0x1p-900, 4 * 0x1p-900}));
+}
+
+TEST_F(Command, MatmulAppliesAModulesInputScale) {
+  folder_.Write("m/config.json", R"({"quantization": {"quant_algo": "W8A16"}})");
+  folder_.Write(
+      "m/rank0.safetensors",
+      Safetensors({{"w.weight", "I8", {1, 32}, std::string(32, 3)},
+                   {"w.weights_scaling_factor", "F32", {1, 1}, BytesOf<float>({2})},
+                   {"w.prequant_scaling_factor", "F32", {32}, BytesOf(std::vector(32, 4.0F))}}));
+  const std::string x =
+      folder_.Write("x.npy", Array("<f4", "1, 32", BytesOf(std::vector(32, 1.0F))));
+  ExpectProduct(
+      Run({"matmul", folder_ / "m", "w", "--input", x, "--output", y_, "--backend", "mock"}), "<f4",
+      "1, 1", BytesOf<float>({32 * 3 * 2 * 4}));
+}
+
+TEST_F(Command, VerifyFailsAHalfFinishedDownload) {
+  for (const char filler : {'\0', '\xFF'}) {
+    const std::string file =
+        GgufWriter().Tensor("w", {32, 2}, 0, std::string(256, filler)).Finish();
+    const Outcome outcome = Run({"verify", folder_.Write("m.gguf", file), "--backend", "cpu"});
+    EXPECT_EQ(outcome.exit_status, 1);
+    EXPECT_THAT(outcome.out + outcome.err, HasSubstr("download"));
+  }
+}
+
+TEST_F(Command, NoOutputReplacesAModelUnderAnyName) {
+  const std::string contents = ReadFile(Fixture("types.gguf"));
+  const std::string model = folder_.Write("m.gguf", contents);
+  std::filesystem::create_symlink("m.gguf", folder_ / "soft.svg");
+  std::filesystem::create_hard_link(model, folder_ / "hard.svg");
+  for (const char* name : {"m.gguf", "soft.svg", "hard.svg"}) {
+    ExpectOneLine(Run({"bench", model, "--plot", folder_ / name}), 2, "overwrite the input");
+  }
+  EXPECT_EQ(ReadFile(model), contents);
+}
+
+TEST_F(Command, AnOutputCanBeStandardOutput) {
+  const std::string x = Array("<f4", "1, 3", BytesOf<float>({1, 0, 0}));
+  ASSERT_EQ(Matmul(x).exit_status, 0);
+  EXPECT_EQ(Matmul(x, {"w", "--output", "/dev/stdout"}).out, ReadFile(y_));
 }
 
 TEST_F(Command, AnOutputThatCannotBeFinishedLeavesTheOldOne) {

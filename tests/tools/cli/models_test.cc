@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "tests/tools/cli/command_fixture.h"
 #include "tests/models/test_models.h"
+#include "tests/tools/cli/command_fixture.h"
 
 namespace nybble::testing {
 namespace {
@@ -63,7 +63,33 @@ TEST_F(ModelCommand, AFullContextFailsAndKeepsTheText) {
   EXPECT_EQ(outcome.out, "aba\n");
   ExpectOneLine(outcome, 1, "the context of 3 tokens is full after 3 of 9");
   ExpectOneLine(Run(With("generate", {"--prompt", std::string(63, '?')})), 1,
-                "the prompt has 65 tokens, but the context holds 64");
+                "more than the 64 tokens that the context holds");
+}
+
+TEST_F(ModelCommand, TextAsPeopleSaveItGivesTheTokensOfTheCleanText) {
+  using std::string_literals::operator""s;
+  const Json clean =
+      RunForJson(With("generate", {"-n", "0", "--prompt", "é\nb"})).at("prompt_tokens");
+  for (const std::string& saved :
+       {"é\nb\n"s, "é\r\nb\r\n"s, "\uFEFFé\nb"s, "\xFF\xFE\xE9\0\r\0\n\0b\0\r\0\n\0"s,
+        "\xFE\xFF\0\xE9\0\n\0b"s}) {
+    const std::string path = folder_.Write("prompt", saved);
+    EXPECT_EQ(RunForJson(With("generate", {"-n", "0", "--file", path})).at("prompt_tokens"), clean);
+    standard_input_ = saved;
+    EXPECT_EQ(RunForJson(With("generate", {"-n", "0"})).at("prompt_tokens"), clean);
+  }
+  for (const std::string& ambiguous : {"caf\xE9"s, "a\0b\0"s}) {
+    ExpectOneLine(Run(With("generate", {"--file", folder_.Write("prompt", ambiguous)})), 1,
+                  "UTF-8");
+  }
+}
+
+TEST_F(ModelCommand, AContextPastTheTrainedOneIsRemarkedOn) {
+  const auto remarks = [&](const char* context) {
+    return Run(With("generate", {"-n", "1", "--context", context})).err;
+  };
+  EXPECT_THAT(remarks("65"), HasSubstr("trained"));
+  EXPECT_THAT(remarks("64"), ::testing::Not(HasSubstr("trained")));
 }
 
 TEST_F(ModelCommand, PerplexityOfAModelThatKnowsNothingIsItsVocabulary) {
@@ -79,7 +105,7 @@ TEST_F(ModelCommand, PerplexityOfAModelThatKnowsNothingIsItsVocabulary) {
                 .at("windows"),
             1);
   ExpectOneLine(Run(With("perplexity", {"--file", text})), 1,
-                "has 32 tokens, but a window takes 512");
+                "has 32 tokens, but a window takes 64");
 }
 
 TEST_F(ModelCommand, BenchTimesAPromptAndStepsAtEachDepth) {
