@@ -48,6 +48,11 @@ class Bundler:
         self.names = {name: unique_name(name, path) for name, path in libraries.items()}
 
     def copy(self, source: Path, target: Path, search_path: list[str]) -> None:
+        """A search path of only the wheel's folders is an RPATH, and any other a RUNPATH.
+
+        A RUNPATH hides the interpreter's RPATH, through which conda's Python finds the newer
+        libstdc++ that its other packages need. But it lets LD_LIBRARY_PATH choose a vendor's build.
+        """
         shutil.copyfile(source, target)
         target.chmod(0o755)
         renames: list[str] = []
@@ -58,7 +63,10 @@ class Bundler:
             output_of(self.patchelf, *renames, target)
         if target.name in self.names.values():
             output_of(self.patchelf, "--set-soname", target.name, target)
-        output_of(self.patchelf, "--set-rpath", ":".join(search_path), target)
+        is_own = all(folder.startswith("$ORIGIN") for folder in search_path)
+        kind = ["--force-rpath"] if is_own else []
+        output_of(self.patchelf, "--remove-rpath", target)
+        output_of(self.patchelf, *kind, "--set-rpath", ":".join(search_path), target)
 
     def vendor_folders(self, plugin: Path) -> list[str]:
         """Where the build found the vendor's libraries, which are too large to carry."""

@@ -46,3 +46,20 @@ def test_an_unusable_nvcc_is_named_and_fatal_only_if_cuda_is_asked_for(
         names = {target["name"] for target in targets}
         assert "nybble" in names
         assert "nybble-cuda" not in names
+
+
+@pytest.mark.parametrize("option", ["auto", "enabled"])
+def test_a_hipcc_that_cannot_compile_is_named_and_fatal_only_if_hip_is_asked_for(option, tmp_path):
+    hipcc = tmp_path / "bin" / "hipcc"
+    hipcc.parent.mkdir()
+    hipcc.write_text("#!/bin/sh\necho 'cannot find ROCm device library' >&2; exit 1\n")
+    hipcc.chmod(0o755)
+    options = [f"-Dhip={option}", f"-Drocm_path={tmp_path}", "-Dcuda=disabled", "-Dtests=disabled"]
+    setup = subprocess.run(
+        ["meson", "setup", tmp_path / "build", ROOT, *options],
+        check=False,
+        capture_output=True,
+        text=True,
+    )
+    assert f"{hipcc} cannot compile an empty file" in setup.stdout
+    assert (setup.returncode == 0) == (option == "auto")

@@ -143,6 +143,7 @@ void DefineMemory(nb::module_& module) {
   nb::class_<Weights>(module, "Weights")
       .def("info", [](const Weights& weights) { return ToPython(weights.info()); })
       .def("name", [](const Weights& weights) { return ToPython(weights.name()); })
+      .def("as_constant", &Weights::AsConstant)
       .def("expert",
            [](const Weights& weights, std::int64_t index) { return Check(weights.Expert(index)); });
 }

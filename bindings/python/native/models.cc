@@ -58,6 +58,9 @@ void DefineSources(nb::module_& module) {
              return nb::bytes(source.input_order().data(), source.input_order().size_bytes());
            })
       .def(
+          "check_written", [](const WeightsSource& source) { Check(CheckWritten(source)); },
+          WithoutGil())
+      .def(
           "read",
           [](const WeightsSource& source, Address to, std::size_t bytes) {
             Check(source.ReadRows(0, SpanAt(to, bytes)));

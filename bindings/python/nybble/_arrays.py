@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import math
@@ -118,17 +119,28 @@ def matrix_pairs(x: View, y: View) -> Iterator[tuple[Matrix, Matrix]]:
             yield from matrix_pairs(x.item(index), y.item(index))
 
 
+def _as_current(array: Any) -> contextlib.AbstractContextManager[Any]:
+    """torch and CuPy export only from the current device. CuPy's devices are context managers."""
+    device = getattr(array, "device", None)
+    if getattr(device, "type", None) == "cuda":
+        device = sys.modules["torch"].cuda.device(device)
+    is_manager = isinstance(device, contextlib.AbstractContextManager)
+    return device if is_manager else contextlib.nullcontext()
+
+
 def _capsule_of(array: Any, stream: int | None) -> object:
     """`stream` is the native one that will use it, which the producer then makes wait."""
     device_type = array.__dlpack_device__()[0]
-    if device_type not in (DeviceType.CUDA, DeviceType.CUDA_MANAGED, DeviceType.ROCM):
+    is_on_gpu = device_type in (DeviceType.CUDA, DeviceType.CUDA_MANAGED, DeviceType.ROCM)
+    if not is_on_gpu:
         stream = None
     elif stream == 0 and device_type != DeviceType.ROCM:
         stream = 1  # The protocol's name for CUDA's default stream.
-    try:
-        return array.__dlpack__(stream=stream, max_version=(1, 0), copy=False)
-    except TypeError:  # A producer from before DLPack 1.0.
-        return array.__dlpack__(stream=stream)
+    with _as_current(array) if is_on_gpu else contextlib.nullcontext():
+        try:
+            return array.__dlpack__(stream=stream, max_version=(1, 0), copy=False)
+        except TypeError:  # A producer from before DLPack 1.0.
+            return array.__dlpack__(stream=stream)
 
 
 def borrow(name: str, array: object, stream: int | None = None, writable: bool = False) -> View:

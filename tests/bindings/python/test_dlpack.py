@@ -1,6 +1,7 @@
 """Producers other than numpy, built here to the structs of dlpack.h 1.3, and arrays on a device."""
 
 import array
+import contextlib
 import ctypes
 import gc
 
@@ -91,6 +92,31 @@ def test_a_gpus_producer_is_told_the_stream(device_type, handle, told):
     producer = OldProducer(activations(4), (device_type, 0))
     _arrays.borrow("x", producer, handle)
     assert producer.streams == [told]
+
+
+def test_a_producer_exports_with_its_own_device_current():
+    current = []
+
+    @contextlib.contextmanager
+    def second_device():
+        current.append(1)
+        yield
+        current.pop()
+
+    class Strict(OldProducer):
+        """As CuPy's arrays are."""
+
+        device = property(lambda _: second_device(), lambda *_: None)
+
+        def __dlpack_device__(self):
+            return (2, 1)
+
+        def __dlpack__(self, stream=None):
+            assert current == [1]
+            return super().__dlpack__(stream)
+
+    producer = Strict(activations(4), (2, 1))
+    assert _arrays.borrow("x", producer, 0).device == (2, 1) and not current
 
 
 def test_a_buffer_needs_no_dlpack(backend):

@@ -53,6 +53,13 @@ def test_it_needs_only_the_systems_own_libraries():
             assert system.match(name) or Path(path).resolve().is_relative_to(PACKAGE.resolve())
 
 
+def test_the_interpreters_search_path_reaches_its_libraries():
+    """A RUNPATH would hide it, and conda's Python finds its own libstdc++ through it."""
+    for binary in (nybble._core.__file__, *(PACKAGE / "_bundled").glob("libnybble-*.so.*")):
+        entries = run("readelf", "--dynamic", binary).stdout
+        assert "(RPATH)" in entries and "(RUNPATH)" not in entries
+
+
 def test_it_carries_abseils_licence():
     installed = sorted(Path("/usr/share/doc").glob("libabsl[0-9]*/copyright"))
     if not installed:

@@ -32,7 +32,10 @@ def test_swaps_in_every_module_of_a_checkpoint(fixtures, folder, device):
         if name.endswith(".expected")
     }
     model = model_of({name: w.shape for name, w in expected.items()} | {"other": (2, 2)})
-    assert replace_linears(model.to(device).eval(), fixtures / folder) == list(expected)
+    swapped = replace_linears(
+        model.to(device).eval(), fixtures / folder, allow_unmatched=["*.expected", "other.*"]
+    )
+    assert swapped == list(expected)
     assert type(model.other) is torch.nn.Linear
     for name, w in expected.items():
         layer = model.get_submodule(name)
@@ -53,7 +56,8 @@ def scores(q, k, pairs):
 
 
 @pytest.mark.parametrize(("architecture", "pairs"), [("llama", "neighbours"), ("qwen2", "halves")])
-def test_attention_scores_are_those_of_the_gguf_model(tmp_path, architecture, pairs):
+@pytest.mark.parametrize("names", [None, lambda name: f"blk.3.attn_{name[-6]}"])
+def test_attention_scores_are_those_of_the_gguf_model(tmp_path, architecture, pairs, names):
     tensors = {
         f"blk.3.attn_{name}.{part}".encode(): activations(*shape, seed=rows)
         for name, rows in (("q", 32), ("k", 16))
@@ -66,7 +70,8 @@ def test_attention_scores_are_those_of_the_gguf_model(tmp_path, architecture, pa
     }
     prefix = "model.layers.3.self_attn"
     model = model_of({f"{prefix}.q_proj": (32, 32), f"{prefix}.k_proj": (16, 32)}, bias=True)
-    replace_linears(model, write_gguf(tmp_path / "m.gguf", metadata, tensors), precision="high")
+    path = write_gguf(tmp_path / "m.gguf", metadata, tensors)
+    replace_linears(model, path, names=names, precision="high")
 
     x, attention = torch.from_numpy(activations(5, 32)), model.get_submodule(prefix)
     q, q_bias, k, k_bias = map(torch.from_numpy, tensors.values())
@@ -89,7 +94,7 @@ def test_fills_a_llama_that_was_built_on_the_meta_device(public_file):
     }
     with torch.device("meta"):
         model = model_of({name: checkpoint.tensors[each].shape for name, each in names.items()})
-    assert replace_linears(model, checkpoint) == list(names)
+    assert replace_linears(model, checkpoint, allow_unmatched="*") == list(names)
     for name, tensor in names.items():
         rows = model.state_dict()[f"{name}.weight"]
         np.testing.assert_array_equal(rows, checkpoint.source(tensor).read_bytes())
@@ -98,14 +103,14 @@ def test_fills_a_llama_that_was_built_on_the_meta_device(public_file):
 def test_names_choose_the_layers_and_a_bias_of_their_own_stays(gguf):
     model = model_of({"a": (3, 512), "b": (3, 512)}, bias=True)
     bias = model.a.bias
-    assert replace_linears(model, gguf, names={"a": "Q6_K"}.get) == ["a"]
+    assert replace_linears(model, gguf, names={"a": "Q6_K"}.get, allow_unmatched="*") == ["a"]
     assert model.a.info.format == "Q6_K" and torch.equal(model.a.bias, bias)
 
 
 def test_a_failure_swaps_nothing(gguf):
     model = model_of({"Q4_K": (3, 512), "Q6_K": (4, 512)})
     with pytest.raises(ValueError, match=r"'Q6_K' is \(3, 512\), but Q6_K is \(4, 512\)"):
-        replace_linears(model, gguf)
+        replace_linears(model, gguf, allow_unmatched="*")
     with pytest.raises(nybble.NotFoundError, match="'absent', for the layer Q6_K"):
         replace_linears(model, gguf, names={"Q4_K": "Q4_K", "Q6_K": "absent"}.get)
     assert type(model.Q4_K) is torch.nn.Linear
@@ -117,4 +122,137 @@ def test_a_layer_that_is_read_and_never_called_is_left_alone(tmp_path):
     tensors = {b"0.self_attn.out_proj.weight": activations(8, 8), b"1.weight": activations(8, 8)}
     model = torch.nn.Sequential(torch.nn.Module(), torch.nn.Linear(8, 8))
     model[0].self_attn = torch.nn.MultiheadAttention(8, 2)
-    assert replace_linears(model, write_gguf(tmp_path / "m.gguf", {}, tensors)) == ["1"]
+    path = write_gguf(tmp_path / "m.gguf", {}, tensors)
+    assert replace_linears(model, path, allow_unmatched=["*bias", "*.in_proj_weight"]) == ["1"]
+    stored = torch.from_numpy(tensors[b"0.self_attn.out_proj.weight"])
+    assert torch.equal(model[0].self_attn.out_proj.weight, stored)
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.input_layernorm = torch.nn.RMSNorm(32)
+        self.mlp = model_of({"up_proj": (32, 32)})
+
+    def forward(self, x):
+        return x + self.mlp.up_proj(self.input_layernorm(x))
+
+
+class Decoder(torch.nn.Module):
+    """Named and tied as Hugging Face's are."""
+
+    def __init__(self, blocks=2, tied=False):
+        super().__init__()
+        self.model = torch.nn.Module()
+        self.model.embed_tokens = torch.nn.Embedding(16, 32)
+        self.model.layers = torch.nn.Sequential(*(Block() for _ in range(blocks)))
+        self.model.norm = torch.nn.RMSNorm(32)
+        self.lm_head = torch.nn.Linear(32, 16, bias=False)
+        if tied:
+            self.tie_weights()
+
+    def tie_weights(self):
+        self.lm_head.weight = self.model.embed_tokens.weight
+
+    def forward(self):
+        return self.lm_head(self.model.norm(self.model.layers(self.model.embed_tokens.weight)))
+
+
+def trained(**options):
+    model = Decoder(**options).requires_grad_(False)
+    for seed, parameter in enumerate(model.parameters()):
+        parameter.copy_(torch.from_numpy(activations(*parameter.shape, seed=seed)))
+    return model
+
+
+def save(model, folder, architecture=None, without=None):
+    gguf_names = {
+        "model.embed_tokens": "token_embd",
+        "model.layers": "blk",
+        "input_layernorm": "attn_norm",
+        "mlp.up_proj": "ffn_up",
+        "model.norm": "output_norm",
+        "lm_head": "output",
+    }
+    tensors = {}
+    for name, tensor in model.state_dict().items():
+        if name != without:
+            for old, new in gguf_names.items() if architecture else ():
+                name = name.replace(old, new)
+            tensors[name.encode()] = tensor.numpy()
+    metadata = {b"general.architecture": architecture} if architecture else {}
+    return write_gguf(folder / "m.gguf", metadata, tensors)
+
+
+@pytest.mark.parametrize("architecture", [None, b"llama"])
+@pytest.mark.parametrize("place", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    ("tied", "without"),
+    [(False, None), (True, None), (True, "lm_head.weight"), (True, "model.embed_tokens.weight")],
+)
+def test_the_result_is_the_checkpoints_model(tmp_path, architecture, place, tied, without):
+    original = trained(tied=tied)
+    with torch.device(place):
+        model = Decoder(tied=tied)
+    replace_linears(model, save(original, tmp_path, architecture, without), precision="high")
+    torch.testing.assert_close(model(), original(), rtol=1e-4, atol=1e-4)
+
+
+def test_tying_again_leaves_a_swapped_head_as_it_is(tmp_path):
+    original, model = trained(tied=True), Decoder(tied=True)
+    replace_linears(model, save(original, tmp_path), precision="high")
+    model.tie_weights()
+    assert model.state_dict()["lm_head.weight"].dtype == torch.uint8
+    torch.testing.assert_close(model(), original(), rtol=1e-4, atol=1e-4)
+    with pytest.raises(nybble.FailedPreconditionError, match="cannot be assigned"):
+        model.lm_head.weight = torch.nn.Parameter(torch.zeros(16, 32))
+
+
+def test_sees_through_an_adapter(tmp_path):
+    model = torch.nn.Module()
+    model.base_model = torch.nn.Module()
+    model.base_model.model = Decoder()
+    mlp = model.base_model.model.model.layers[0].mlp
+    mlp.up_proj = model_of({"base_layer": (32, 32), "lora_A.default": (4, 32)})
+    assert len(replace_linears(model, save(trained(), tmp_path))) == 3
+    assert type(mlp.up_proj.base_layer) is Linear
+    assert type(mlp.up_proj.lora_A.default) is torch.nn.Linear
+
+
+@pytest.mark.parametrize(
+    ("blocks", "message", "pattern"),
+    [
+        (1, "no place for its 'model.layers.1.input_layernorm.weight'", "model.layers.1.*"),
+        (3, "lacks the model's 'model.layers.2.input_layernorm.weight'", "model.layers.2.*"),
+    ],
+)
+def test_nothing_is_left_over_without_the_callers_word(tmp_path, blocks, message, pattern):
+    model, path = Decoder(blocks), save(trained(), tmp_path)
+    with pytest.raises(nybble.InvalidArgumentError, match=message):
+        replace_linears(model, path)
+    assert type(model.lm_head) is torch.nn.Linear and model.model.norm.weight.eq(1).all()
+    assert "lm_head" in replace_linears(model, path, allow_unmatched=pattern)
+
+
+def test_other_prefixes_need_names(tmp_path):
+    original, model = trained(), Decoder()
+    outer = torch.nn.ModuleDict({"text": model.model, "lm_head": model.lm_head})
+    path = save(original, tmp_path)
+    with pytest.raises(nybble.InvalidArgumentError, match="'text.embed_tokens.weight'.* 3 more"):
+        replace_linears(outer, path)
+    replace_linears(outer, path, names=lambda name: name.replace("text", "model"))
+    assert torch.equal(model.model.norm.weight, original.model.norm.weight)
+
+
+def test_what_a_converter_may_have_rewritten_is_refused(tmp_path):
+    path = save(trained(blocks=0), tmp_path, b"gemma")
+    names = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
+    with pytest.raises(nybble.UnimplementedError, match="'output_norm.weight' for 'gemma'"):
+        replace_linears(Decoder(0), path, names=names.get)
+
+
+def test_a_matrix_that_was_never_downloaded_is_refused(tmp_path):
+    original = trained()
+    original.lm_head.weight.zero_()
+    with pytest.raises(nybble.DataLossError, match="lm_head.weight"):
+        replace_linears(Decoder(), save(original, tmp_path))

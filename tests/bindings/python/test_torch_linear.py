@@ -142,6 +142,14 @@ def test_gradients_are_those_of_the_dense_layer(device, dtype):
     torch.testing.assert_close(layer.bias.grad, gradient.float().sum((0, 1)))
 
 
+def test_work_that_needs_gradients_takes_high_precision():
+    source, x = weights(), torch.randn(32, 256, requires_grad=True)
+    layer, w = Linear(source), dense(source)
+    (found,) = torch.autograd.grad(layer(x).sin().sum(), x)
+    (expected,) = torch.autograd.grad((x @ w.T).sin().sum(), x)
+    assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
 def test_second_derivatives():
     source, x = weights(), torch.randn(256)
     layer, w = Linear(source, precision="high"), dense(source)
@@ -322,6 +330,16 @@ def test_runs_on_the_current_stream(gpu):
         y = layer(x.normal_())
     side.synchronize()
     assert_matches(y, x, source)
+
+
+def test_a_product_follows_a_queued_write_of_its_weights(gpu):
+    sources = [weights(outputs=4096, inputs=4096, seed=seed) for seed in (1, 2)]
+    layer, *others = (Linear(each, device=gpu) for each in (sources[0], *sources))
+    x = torch.randn(1, 4096, dtype=torch.float16, device=gpu)
+    expected = [other(x) for other in others]
+    for turn in range(1, 20):
+        torch.add(others[turn % 2].packed, 0, out=layer.packed)
+        assert torch.equal(layer(x), expected[turn % 2])
 
 
 @pytest.mark.parametrize("rows", [1, 8, 300])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,16 +17,17 @@ from nybble.torch import _ops, _runtime, _state
 _jit_tracing_state = getattr(torch._C, "_get_tracing_state", lambda: None)
 
 
-def _needs_operator(x: torch.Tensor, bias: torch.Tensor | None) -> bool:
+# The embedding that each layer's predecessor shared its weights with.
+tied_embeddings: weakref.WeakKeyDictionary[torch.nn.Module, torch.Tensor]
+tied_embeddings = weakref.WeakKeyDictionary()
+
+
+def _needs_operator(x: torch.Tensor) -> bool:
     """Whether anything watches or transforms this call. If not, it skips torch's dispatcher."""
     return bool(
         type(x) is not torch.Tensor
         or x.is_meta
         or x.is_neg()
-        or (
-            (x.requires_grad or (bias is not None and bias.requires_grad))
-            and torch.is_grad_enabled()
-        )
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or _jit_tracing_state()
@@ -81,10 +83,22 @@ class Linear(torch.nn.Module):
         # Module.__getattr__ is slow. A bias that is parametrized has left the parameters.
         packed = self._buffers["packed"]
         bias = self._parameters["bias"] if "bias" in self._parameters else self.bias
+        needs_gradients = (
+            x.requires_grad or (bias is not None and bias.requires_grad)
+        ) and torch.is_grad_enabled()
         run: Callable[..., torch.Tensor] = _runtime.linear
-        if torch.compiler.is_compiling() or _needs_operator(x, bias):
+        if needs_gradients or torch.compiler.is_compiling() or _needs_operator(x):
             run = _ops.linear
-        return run(x, packed, self._description, bias, self._high_precision, self._batch_invariant)
+        # The CPU's default rounds x to 8 bits, and a backward pass magnifies that error.
+        high_precision = self._high_precision or (needs_gradients and x.is_cpu)
+        return run(x, packed, self._description, bias, high_precision, self._batch_invariant)
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        """Behind `layer.weight = ...`, which would have no effect, and spoil `state_dict`."""
+        if name != "weight":
+            super().register_parameter(name, param)
+        elif param is None or param is not tied_embeddings.get(self):
+            raise FailedPreconditionError("a quantized layer's weights cannot be assigned or tied")
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """W, on the layer's device. It is exact in float32."""

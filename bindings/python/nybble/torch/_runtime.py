@@ -54,6 +54,9 @@ class _Borrowed(NamedTuple):
     outputs: int
     inputs: int
     nbytes: int
+    # Quicker than `weights` on a GPU, but safe only until torch writes the tensor.
+    constant: _core.Weights
+    version: int | None  # The tensor's count of writes at that time, if it keeps one.
     copy: torch.Tensor | None = None  # What `weights` borrows, if not the caller's tensor.
 
 
@@ -122,7 +125,9 @@ class _Device:
         self.synchronize()
         info = parse(description)
         weights = self.backend.borrow_packed(to_native(info), address, packed.nbytes)
-        known = _Borrowed(self, description, weights, info.outputs, info.inputs, packed.nbytes)
+        sizes = (info.outputs, info.inputs, packed.nbytes)
+        version = packed._version if self.is_gpu and not packed.is_inference() else None
+        known = _Borrowed(self, description, weights, *sizes, weights.as_constant(), version)
         _borrowed[address] = known
         weakref.finalize(packed.untyped_storage(), _borrowed.pop, address, None)
         return known
@@ -188,7 +193,9 @@ def linear(
     known = _borrowed.get(packed.data_ptr())
     if not known or known.description != description or known.nbytes != packed.nbytes:
         known = _device_of(packed).borrow(packed, description)
-    device, _, weights, outputs, inputs, _, _ = known
+    device, _, weights, outputs, inputs, _, constant, version, _ = known
+    if version is not None and version == packed._version:
+        weights = constant
     x_dtype = x.dtype
     dtype = _DTYPES.get(x_dtype)
     if dtype is None or x.device != device.device:
