@@ -189,6 +189,13 @@ NYBBLE_API NybbleStatus* nybble_weights_expert(const NybbleWeights* stack, int64
               [&] { return NewHandle(stack->value.Expert(index), weights); });
 }
 
+NYBBLE_API NybbleStatus* nybble_weights_as_constant(const NybbleWeights* borrowed,
+                                                    NybbleWeights** weights) {
+  return Call({NYBBLE_REQUIRED(borrowed), NYBBLE_REQUIRED(weights)}, [&] {
+    return NewHandle(absl::StatusOr<Weights>(borrowed->value.AsConstant()), weights);
+  });
+}
+
 NYBBLE_API NybbleStatus* nybble_weights_info(const NybbleWeights* weights,
                                              NybbleWeightsInfo* info) {
   return Call({NYBBLE_REQUIRED(weights), NYBBLE_REQUIRED(info)},

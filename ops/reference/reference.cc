@@ -114,7 +114,7 @@ double ErrorBound(const BoundConditions& conditions) {
   double bound = 1e-5;
   if (arithmetic == Arithmetic::kF16 || conditions.output_type == DType::kF16) bound = 2e-3;
   if (conditions.output_type == DType::kBF16) bound = 1.5e-2;
-  if (arithmetic == Arithmetic::kInt8) bound = conditions.outlier_channels ? 5e-2 : 2.5e-2;
+  if (arithmetic == Arithmetic::kInt8) bound = 2.5e-2;
   // The norm of a few errors strays further from its mean.
   return conditions.outputs < 32 ? 3 * bound : bound;
 }

@@ -61,7 +61,6 @@ struct BoundConditions {
   Precision precision = Precision::kDefault;
   DType output_type = DType::kF32;
   std::int64_t outputs = 32;
-  bool outlier_channels = false;  // Some channels of x are 100 times the rest.
 };
 
 // The most that a row's error may be, before bias and activation.

@@ -197,8 +197,7 @@ CONFORMANCE_TEST(Numerics, OutlierChannels) {
              .edit_row =
                  [](std::int64_t, std::span<float> x) {
                    for (std::size_t i = 5; i < x.size(); i += 83) x[i] *= 100;
-                 },
-             .outlier_channels = true})
+                 }})
         .CheckEveryKernel();
   }
 }

@@ -269,8 +269,7 @@ void Product::ExpectRight() {
       reference::ErrorBound({.arithmetic = harness_.backend().Describe().arithmetic,
                              .precision = options_.precision,
                              .output_type = options_.y_type,
-                             .outputs = count,
-                             .outlier_channels = options_.outlier_channels});
+                             .outputs = count});
   const std::vector<float> y = y_.Read();
   std::vector<double> expected;
   for (std::int64_t row = 0; row < y_.view().rows; ++row) {

@@ -60,7 +60,6 @@ struct ProductOptions {
   std::uint64_t seed = 2;
   // Changes a row of random activations.
   std::function<void(std::int64_t row, std::span<float> x)> edit_row = {};
-  bool outlier_channels = false;
   std::optional<reference::OutputRange> checked_outputs = {};  // Columns of y.
 };
 

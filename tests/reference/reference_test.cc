@@ -59,7 +59,6 @@ TEST(ReferenceTest, BoundsAreTheDocumentedOnes) {
   EXPECT_EQ(ErrorBound({.arithmetic = Arithmetic::kF16}), 2e-3);
   EXPECT_EQ(ErrorBound({.arithmetic = Arithmetic::kF16, .output_type = DType::kBF16}), 1.5e-2);
   EXPECT_EQ(ErrorBound({.arithmetic = Arithmetic::kInt8, .output_type = DType::kBF16}), 2.5e-2);
-  EXPECT_EQ(ErrorBound({.arithmetic = Arithmetic::kInt8, .outlier_channels = true}), 5e-2);
   EXPECT_EQ(ErrorBound({.arithmetic = Arithmetic::kInt8, .precision = Precision::kHigh}), 1e-5);
   EXPECT_DOUBLE_EQ(ErrorBound({.outputs = 31}), 3e-5);
 }

@@ -91,7 +91,8 @@ absl::StatusOr<Rig::Copies> Rig::PackCopies(const WeightsSource& source) {
   NYBBLE_RETURN_IF_ERROR(Repeat(packed_, slot_bytes, count * slot_bytes));
   Copies copies = {std::vector<Weights>(count), packed_.bytes().first(count * slot_bytes)};
   for (int copy = 0; copy < count; ++copy) {
-    NYBBLE_ASSIGN_OR_RETURN(copies.weights[copy], backend_.BorrowPacked(info, slot(copy)));
+    NYBBLE_ASSIGN_OR_RETURN(const Weights borrowed, backend_.BorrowPacked(info, slot(copy)));
+    copies.weights[copy] = borrowed.AsConstant();  // As the weights from `Pack` are.
   }
   if (peer_ == nullptr) return copies;
   std::vector<std::byte> rows(FileBytes(info));

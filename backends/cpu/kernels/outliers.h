@@ -20,8 +20,9 @@
 namespace nybble::cpu::NYBBLE_ISA {
 
 // An outlier is this many times the root mean square of its slab's ordinary values. One just below
-// that leaves its slab an error of 8e-3 in 8 bits, where bell-shaped values alone leave 5e-3.
-inline constexpr float kOutlierRatio = 8;
+// that leaves its slab an error of 9.5e-3 in 8 bits, where bell-shaped values alone leave 5e-3. A
+// lower ratio would cost time, since the values after a gate have long tails.
+inline constexpr float kOutlierRatio = 10;
 
 // The magnitude above which a slab's values are outliers, or infinity if it has none.
 inline float OutlierLimit(const FloatSlab& slab) {
@@ -103,9 +104,11 @@ template <typename Reader>
                                                           const GroupVectors (*groups)[kParts],
                                                           int group_values, const OutlierRows& x,
                                                           PanelFloats* sums) {
-  const auto weights_at = [&](int column, int part) {
+  // For columns below 256 this divides exactly, and more quickly.
+  const int inverse = 65536 / group_values + 1;
+  const auto weights_at = [&](std::uint8_t column, int part) {
     return Weight<Reader>(QuadAt<Reader>(slab, column, part), column % kQuadValues,
-                          groups[column / group_values][part]);
+                          groups[column * inverse >> 16][part]);
   };
   AddOutliers(weights_at, x, sums);
 }

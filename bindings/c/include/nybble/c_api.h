@@ -209,6 +209,10 @@ NYBBLE_API NybbleStatus* nybble_pack_into(NybbleBackend* backend, const NybbleSo
 NYBBLE_API NybbleStatus* nybble_weights_borrow(NybbleBackend* backend,
                                                const NybbleWeightsInfo* info, const void* packed,
                                                size_t size, NybbleWeights** weights);
+// The same borrowed weights, with a promise that no work writes them while work that uses the new
+// handle is queued. A GPU then starts to read them before the previous operation has ended.
+NYBBLE_API NybbleStatus* nybble_weights_as_constant(const NybbleWeights* borrowed,
+                                                    NybbleWeights** weights);
 
 // Host calls: host memory in and out, complete on return ------------------------------------------
 
