@@ -11,26 +11,21 @@
 namespace nybble {
 namespace {
 
-constexpr auto kNames = std::to_array<std::pair<Format, std::string_view>>({
-    {Format::kF32, "F32"},
-    {Format::kF16, "F16"},
-    {Format::kBF16, "BF16"},
-    {Format::kQ4_0, "Q4_0"},
-    {Format::kQ4_1, "Q4_1"},
-    {Format::kQ5_0, "Q5_0"},
-    {Format::kQ5_1, "Q5_1"},
-    {Format::kQ8_0, "Q8_0"},
-    {Format::kQ2_K, "Q2_K"},
-    {Format::kQ3_K, "Q3_K"},
-    {Format::kQ4_K, "Q4_K"},
-    {Format::kQ5_K, "Q5_K"},
-    {Format::kQ6_K, "Q6_K"},
-    {Format::kIQ4_NL, "IQ4_NL"},
-    {Format::kIQ4_XS, "IQ4_XS"},
-    {Format::kMXFP4, "MXFP4"},
-    {Format::kInt4, "INT4"},
-    {Format::kInt8, "INT8"},
-});
+constexpr int CountBlockFormats() {
+  int count = 0;
+  blocks::ForEach([&](auto /*block*/) { ++count; });
+  return count;
+}
+
+constexpr auto kNames = [] {
+  std::array<std::pair<Format, std::string_view>, CountBlockFormats() + 5> names = {
+      {{Format::kF32, "F32"}, {Format::kF16, "F16"}, {Format::kBF16, "BF16"}}};
+  int next = 3;
+  blocks::ForEach([&]<typename Block>(Block) { names[next++] = {Block::kFormat, Block::kName}; });
+  names[next++] = {Format::kInt4, "INT4"};
+  names[next] = {Format::kInt8, "INT8"};
+  return names;
+}();
 
 constexpr auto kFormats = [] {
   std::array<Format, kNames.size()> formats = {};

@@ -92,11 +92,13 @@ void WriteTwoLevelScales(std::span<const float> values, int lowest, int highest,
     scales[group] = grid.scale;
     minima[group] = -grid.offset;
   }
-  std::uint8_t* fields = block + Block::ScaleByte(Block::kSuperScaleAt);
-  const float scale_step = StoreAtLeast(LargestMagnitude(scales) / kMost, DType::kF16, fields);
-  const float minimum_step =
-      Block::kHasOffset ? StoreAtLeast(LargestMagnitude(minima) / kMost, DType::kF16, fields + 2)
-                        : 0;
+  const float scale_step = StoreAtLeast(LargestMagnitude(scales) / kMost, DType::kF16,
+                                        block + blocks::kFieldByte<Block, typename Block::Scale>);
+  float minimum_step = 0;
+  if constexpr (Block::kHasOffset) {
+    minimum_step = StoreAtLeast(LargestMagnitude(minima) / kMost, DType::kF16,
+                                block + blocks::kFieldByte<Block, typename Block::Offset>);
+  }
   for (int group = 0; group < kGroups; ++group) {
     const int scale = NearestMultiple(scales[group], scale_step, kLeast, kMost);
     const int minimum = NearestMultiple(minima[group], minimum_step, 0, kMost);
@@ -119,14 +121,15 @@ bool QuantizeBlock(std::span<const float> values, std::uint8_t* block) {
   constexpr int kHighest = (1 << (Block::kLowBits + Block::kHighBits)) - 1 + kLowest;
   if constexpr (Block::kValues == Block::kGroupValues) {
     // ggml's products with Q8_0 negate the codes, so they cannot take -128.
-    Store(FitScale(values, std::max(kLowest, -127), kHighest).scale, DType::kF16, block);
+    Store(FitScale(values, std::max(kLowest, -127), kHighest).scale, DType::kF16,
+          block + blocks::kFieldByte<Block, typename Block::Scale>);
   } else {
     WriteTwoLevelScales<Block>(values, kLowest, kHighest, block);
   }
   std::uint8_t scales[Block::kScaleBytes] = {};
   blocks::ReadScales<Block>(block, scales);
   for (int group = 0; group < Block::kValues / Block::kGroupValues; ++group) {
-    const Grid grid = {Block::Scale(scales, group), Block::Offset(scales, group),
+    const Grid grid = {Block::ScaleOf(scales, group), Block::OffsetOf(scales, group),
                        std::max(kLowest, -127), kHighest};
     if (!std::isfinite(grid.scale) || !std::isfinite(grid.offset)) return false;
     const Rounder rounder(grid);
@@ -193,14 +196,17 @@ bool QuantizeGroups(const WeightsInfo& info, std::span<const float> values, std:
 
 using RowQuantizer = bool (*)(const WeightsInfo&, std::span<const float>, std::uint8_t*);
 
-RowQuantizer FindQuantizer(Format format) {
-  RowQuantizer found = IsGrouped(format) ? QuantizeGroups : nullptr;
-  const auto try_each = [&]<typename... Block>(Block...) {
-    ((found = Block::kFormat == format ? QuantizeBlocks<Block> : found), ...);
-  };
-  try_each(blocks::Q4_0{}, blocks::Q5_0{}, blocks::Q8_0{}, blocks::Q4_K{}, blocks::Q5_K{},
-           blocks::Q6_K{});
+template <Format... kFormats>
+RowQuantizer FindAmong(Format format) {
+  RowQuantizer found = nullptr;
+  ((found = format == kFormats ? QuantizeBlocks<blocks::Block<kFormats>> : found), ...);
   return found;
+}
+
+RowQuantizer FindQuantizer(Format format) {
+  using enum Format;
+  if (IsGrouped(format)) return QuantizeGroups;
+  return FindAmong<kQ4_0, kQ5_0, kQ8_0, kQ4_K, kQ5_K, kQ6_K>(format);
 }
 
 }  // namespace

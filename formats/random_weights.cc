@@ -63,20 +63,25 @@ void WriteFiniteF16(float value, std::uint8_t* bytes) {
   WriteFloat(std::clamp(value, -65504.0F, 65504.0F), DType::kF16, bytes);
 }
 
-// Overwrites the float fields of a block of random bytes. Offsets roughly cancel the codes' mean,
+template <typename Block, typename Factor>
+void WriteField(float value, std::uint8_t* block) {
+  std::uint8_t* field = block + blocks::kFieldByte<Block, Factor>;
+  if constexpr (Factor::Field::kIsF16) {
+    WriteFiniteF16(Factor::kSign * value, field);
+  } else {
+    *field = static_cast<std::uint8_t>(std::clamp(std::logb(value) + 128, 0.0F, 250.0F));
+  }
+}
+
+// Overwrites the float fields of a block of random bytes. Offsets roughly cancel the levels' mean,
 // as they do in real weights.
 template <typename Block>
 void WriteScale(float scale, std::uint8_t* block) {
-  constexpr float kMeanCode = ((1 << (Block::kLowBits + Block::kHighBits)) - 1) / 2.0F;
-  if constexpr (Block::kFormat == Format::kMXFP4) {
-    block[0] = static_cast<std::uint8_t>(std::clamp(std::logb(scale) + 128, 0.0F, 250.0F));
-  } else if constexpr (Block::kValues == 256) {
-    std::uint8_t* fields = block + Block::ScaleByte(Block::kSuperScaleAt);
-    WriteFiniteF16(scale, fields);
-    if (Block::kHasOffset) WriteFiniteF16(scale * kMeanCode, fields + 2);
-  } else {
-    WriteFiniteF16(scale, block);
-    if (Block::kHasOffset) WriteFiniteF16(-scale * kMeanCode, block + 2);
+  WriteField<Block, typename Block::Scale>(scale, block);
+  if constexpr (Block::kHasOffset) {
+    constexpr int kLastCode = (1 << (Block::kLowBits + Block::kHighBits)) - 1;
+    constexpr float kMeanLevel = (Block::Level(0) + Block::Level(kLastCode)) / 2.0F;
+    WriteField<Block, typename Block::Offset>(-scale * kMeanLevel, block);
   }
 }
 

@@ -41,7 +41,7 @@ constexpr QuadPosition FindQuad(int quad, int bits, int first_line) {
 
 // A block's scale bytes are interleaved in fields of this many, which keeps each f16 whole.
 template <typename Block>
-inline constexpr int kFieldBytes = Block::kScaleBytes % 2 == 0 ? 2 : 1;
+inline constexpr int kFieldBytes = Block::HasF16Fields() ? 2 : 1;
 
 // Up to `kSlabValues` columns of one panel.
 struct PackedSlab {

@@ -178,9 +178,9 @@ class PanelMap {
     block_bytes_ = Block::kBytes;
     block_lines_ = Block::kValues / kChunkValues * kBits;
     for (int i = 0; i < Block::kValues; ++i) {
-      AddMove(Block::LowBits(i), i, Block::kLowBits, 0, kBits, moves_);
+      AddMove(Block::Low::Of(i), i, Block::kLowBits, 0, kBits, moves_);
       if constexpr (Block::kHighBits != 0) {
-        AddMove(Block::HighBits(i), i, Block::kHighBits, Block::kLowBits, kBits, moves_);
+        AddMove(Block::High::Of(i), i, Block::kHighBits, Block::kLowBits, kBits, moves_);
       }
     }
     field_bytes_ = kFieldBytes<Block>;

@@ -9,6 +9,7 @@
 #include "backends/cuda/tiles.h"
 #include "backends/gpu/kernel_arguments.h"
 #include "base/arithmetic.h"
+#include "formats/blocks.h"
 
 namespace nybble::cuda {
 
@@ -75,7 +76,9 @@ constexpr bool IsInLayer(const gpu::Product& product) {
 
 // These take half as long again to decode as other formats.
 constexpr bool IsLookedUp(Format format) {
-  return format == Format::kIQ4_NL || format == Format::kIQ4_XS || format == Format::kMXFP4;
+  bool is_looked_up = false;
+  blocks::Visit(format, [&]<typename Block>(Block) { is_looked_up = !Block::kIsLinear; });
+  return is_looked_up;
 }
 
 }  // namespace nybble::cuda

@@ -38,6 +38,10 @@ endforeach
 kernel_files = ['-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT0@']
 
 # Each format's kernels are one translation unit, so that they compile side by side.
-gpu_formats = '''
-  F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 Int4 Int8
-'''.split()
+gpu_formats = []
+format_header = import('fs').read(meson.project_source_root() / 'formats/include/nybble/format.h')
+foreach line : format_header.split('enum class Format')[1].split('};')[0].split('\n')
+  if line.startswith('  k')
+    gpu_formats += line.split()[0].substring(1)
+  endif
+endforeach

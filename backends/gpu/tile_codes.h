@@ -22,7 +22,7 @@ class SliceCodes {
 
  public:
   static constexpr bool kIsDense = requires { Tiles::kType; };
-  static constexpr bool kIsLookedUp = requires { Tiles::BlockFormat::kFirstLevels; };
+  static constexpr bool kIsLookedUp = requires { requires !Tiles::BlockFormat::kIsLinear; };
 
   // The bit of each half at which a pair's codes start.
   static constexpr int BitOf(int pair) {

@@ -1,12 +1,12 @@
 // How each family of formats fills a tile. `Tiles<format>` gives
 //
-//   kDepth, kLowBits, kHighBits   the tile's depth and planes
-//   kMaxScaleBytes                the most bytes of scales that the tensor-core kernels allow for
-//   kHasF16Range                  whether all its floats are f16, so that sums in f32 cannot
-//   overflow Describe                      completes a PackedMatrix, and returns the tile's bytes
-//   of scales SourceCode, SetSourceCode     a code in a row as the file stores it ScaleSource where
-//   a byte of the tile's scales comes from Value, Magnitude              a weight, exactly, and a
-//   bound on its group
+//   kDepth, kLowBits, kHighBits: the tile's depth and planes.
+//   kMaxScaleBytes: the most bytes of scales that the tensor-core kernels allow for.
+//   kHasF16Range: whether all its floats are f16, so that sums in f32 cannot overflow.
+//   Describe: completes a PackedMatrix, and returns the tile's bytes of scales.
+//   SourceCode, SetSourceCode: a code in a row as the file stores it.
+//   ScaleSource: where a byte of the tile's scales comes from.
+//   Value, Magnitude: a weight, exactly, and a bound on its group.
 
 #ifndef NYBBLE_BACKENDS_GPU_TILE_FORMATS_H_
 #define NYBBLE_BACKENDS_GPU_TILE_FORMATS_H_
@@ -44,11 +44,12 @@ constexpr float FiniteBound(float scale, float levels, float offset) {
 template <typename Block>
 struct BlockTiles {
   using BlockFormat = Block;
-  static constexpr int kDepth = Block::kValues == 256 ? 256 : 128;
+  static constexpr int kDepth = std::lcm(Block::kValues, 128);
+  static_assert(kDepth <= 256);
   static constexpr int kLowBits = Block::kLowBits;
   static constexpr int kHighBits = Block::kHighBits;
   using LowPlane = Plane<kLowBits, /*kInOrder=*/!Block::kIsLinear>;
-  static constexpr bool kHasF16Range = Block::kFormat != Format::kMXFP4;
+  static constexpr bool kHasF16Range = Block::HasF16Fields();
   static constexpr int kBlocks = kDepth / Block::kValues;
   static constexpr int kRowScaleBytes = kBlocks * Block::kScaleBytes;
   static constexpr int kMaxScaleBytes = kStripRows * kRowScaleBytes;
@@ -81,16 +82,16 @@ struct BlockTiles {
   static constexpr float Value(const PackedMatrix& /*matrix*/, const std::uint8_t* scales, int row,
                                int column, std::uint32_t code) {
     const std::uint8_t* own = BlockScales(scales, row, column);
-    return Block::Scale(own, GroupOf(column)) *
+    return Block::ScaleOf(own, GroupOf(column)) *
                static_cast<float>(Block::Level(static_cast<int>(code))) +
-           Block::Offset(own, GroupOf(column));
+           Block::OffsetOf(own, GroupOf(column));
   }
   static constexpr float Magnitude(const PackedMatrix& /*matrix*/, const std::uint8_t* scales,
                                    int row, int column, std::uint32_t /*code*/) {
     const std::uint8_t* own = BlockScales(scales, row, column);
     constexpr float kLevels = Block::kIsLinear ? 1 << (kLowBits + kHighBits) : 128;
-    return FiniteBound(Block::Scale(own, GroupOf(column)), kLevels,
-                       Block::Offset(own, GroupOf(column)));
+    return FiniteBound(Block::ScaleOf(own, GroupOf(column)), kLevels,
+                       Block::OffsetOf(own, GroupOf(column)));
   }
 };
 
@@ -243,15 +244,6 @@ struct TileFormat : Family {
   }
 };
 
-template <Format kFormat, typename Block, typename... Others>
-constexpr auto FindBlockTiles() {
-  if constexpr (Block::kFormat == kFormat) {
-    return BlockTiles<Block>{};
-  } else {
-    return FindBlockTiles<kFormat, Others...>();
-  }
-}
-
 template <Format kFormat>
 constexpr auto FindFamily() {
   if constexpr (IsGrouped(kFormat)) {
@@ -259,9 +251,7 @@ constexpr auto FindFamily() {
   } else if constexpr (DenseType(kFormat).has_value()) {
     return DenseTiles<*DenseType(kFormat)>{};
   } else {
-    return FindBlockTiles<kFormat, blocks::Q4_0, blocks::Q4_1, blocks::Q5_0, blocks::Q5_1,
-                          blocks::Q8_0, blocks::IQ4_NL, blocks::MXFP4, blocks::Q2_K, blocks::Q3_K,
-                          blocks::Q4_K, blocks::Q5_K, blocks::Q6_K, blocks::IQ4_XS>();
+    return BlockTiles<blocks::Block<kFormat>>{};
   }
 }
 

@@ -40,32 +40,32 @@ struct GroupTraits<Tiles, Math> {
   // A table's levels are looked up with 128 added.
   static constexpr int kCentre =
       Block::kIsLinear ? 1 << (Block::kLowBits + Block::kHighBits - 1) : 128;
-  static constexpr bool kHasOffset = Block::kHasOffset;
+  // The code, or the looked-up byte, whose level is zero.
+  static constexpr int kZero = Block::kIsLinear ? -Block::Level(0) : kCentre;
+  static constexpr bool kHasOffset = Block::kHasOffset || kZero != kCentre;
   // A lane takes every fourth group, so that the half of the block is known when compiling.
   static constexpr bool kInterleaved = true;
 
+  // Multiplies the float fields by a power of two.
+  struct Reader : blocks::ScalarReader {
+    template <typename Field>
+    NYBBLE_DEVICE float Float(Field /*field*/) const {
+      return (Field::kIsF16 ? Math::Load(scales + Field::kAt, DType::kF16) : Field::Read(scales)) *
+             range;
+    }
+    float range;
+  };
+
   static NYBBLE_DEVICE Affine Read(const std::uint8_t* scales, int row, int column, float range) {
-    const std::uint8_t* own = Tiles::BlockScales(scales, row, column);
-    const int group = Tiles::GroupOf(column);
-    const auto field = [&](int at) { return Math::Load(own + at, DType::kF16) * range; };
-    Affine affine = {};
-    if constexpr (requires { Block::kSuperScaleAt; }) {
-      affine.scale = field(Block::kSuperScaleAt) * static_cast<float>(Block::SubScale(own, group));
-      if constexpr (kHasOffset) {
-        affine.offset =
-            -field(Block::kSuperScaleAt + 2) * static_cast<float>(Block::SubMinimum(own, group));
-      }
-    } else if constexpr (Block::kFormat == Format::kMXFP4) {
-      affine.scale = Block::Scale(own, group) * range;
+    const Reader reader = {{Tiles::BlockScales(scales, row, column), Tiles::GroupOf(column)},
+                           range};
+    const float scale = Block::Scale::Compute(reader);
+    if constexpr (Block::kHasOffset) {
+      const float offset = Block::Offset::Compute(reader);
+      return {scale, kZero == 0 ? offset : std::fma(scale, float{-kZero}, offset)};
     } else {
-      affine.scale = field(0);
-      if constexpr (kHasOffset) affine.offset = field(2);
+      return {scale, scale * -kZero};
     }
-    if constexpr (!kHasOffset) {
-      if constexpr (Block::kIsLinear) static_assert(Block::kZeroCode == kCentre);
-      affine.offset = affine.scale * -kCentre;
-    }
-    return affine;
   }
 };
 

@@ -1,6 +1,7 @@
 #include "io/gguf/gguf.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -114,16 +115,16 @@ bool SwapByteOrder(Format format, std::span<std::byte> blocks) {
   };
   if (const std::optional<DType> dtype = DenseType(format)) {
     reverse(0, SizeOf(*dtype));
-  } else if (format == Format::kQ4_0 || format == Format::kQ8_0) {
-    reverse(0, 2);
-  } else if (format == Format::kQ4_K) {
-    reverse(0, 2);
-    reverse(2, 2);
-  } else if (format == Format::kQ6_K) {
-    reverse(blocks::Q6_K::ScaleByte(blocks::Q6_K::kSuperScaleAt), 2);
-  } else {
-    return format == Format::kMXFP4;
+    return true;
   }
+  // Writers swap only these, and in them only the f16 fields.
+  using enum Format;
+  if (std::ranges::count(std::array{kQ4_0, kQ8_0, kQ4_K, kQ6_K, kMXFP4}, format) == 0) return false;
+  blocks::Visit(format, [&]<typename Block>(Block) {
+    if (!Block::HasF16Fields()) return;
+    reverse(blocks::kFieldByte<Block, typename Block::Scale>, 2);
+    if constexpr (Block::kHasOffset) reverse(blocks::kFieldByte<Block, typename Block::Offset>, 2);
+  });
   return true;
 }
 

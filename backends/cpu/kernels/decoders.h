@@ -135,7 +135,7 @@ struct ScatteredInteger {
   }
 };
 
-// The bits of MXFP4's scale, with no branch. `max` takes two of `Integer`.
+// The bits of `PowerOfTwoAt`, with no branch. `max` takes two of `Integer`.
 template <typename Integer, typename Maximum>
 constexpr Integer PowerOfTwoBits(Integer exponent, const Maximum& max) {
   return max((exponent - 1) << 23, (exponent + 1) << 21);
@@ -144,7 +144,7 @@ static_assert([] {
   for (int exponent = 0; exponent < 256; ++exponent) {
     const auto stored = static_cast<std::uint8_t>(exponent);
     if (PowerOfTwoBits(exponent, std::ranges::max) !=
-        std::bit_cast<int>(blocks::MXFP4::Scale(&stored, 0))) {
+        std::bit_cast<int>(blocks::PowerOfTwoAt<0>::Read(&stored))) {
       return false;
     }
   }
@@ -166,39 +166,44 @@ class BlockDecoder {
     }
     return integers;
   }
-  template <std::uint64_t kFirst, std::uint64_t kSecond>
-  static auto TableOf(blocks::TableLevels<kFirst, kSecond> table) -> decltype(table);
-  template <int kZero>
-  static void TableOf(blocks::LinearLevels<kZero>);
 
-  static GroupVectors ReadGroup(const std::uint8_t* block, int group, std::ptrdiff_t part) {
-    const auto field = [&](std::ptrdiff_t index) {
+  // Loads one group's fields, for a vector of rows.
+  struct Reader {
+    const std::uint8_t* Field(std::ptrdiff_t index) const {
       return block + (index * kPanelRows + part * kLanes) * kFieldBytes<Block>;
-    };
-    // Adding minus zero changes nothing, and the compiler knows it.
-    GroupVectors vectors = {.scale = {}, .zero = {}, .offset = Splat(-0.0F)};
-    if constexpr (Block::kIsLinear) vectors.zero = Splat(Block::kZeroCode);
-    if constexpr (Block::kFormat == Format::kMXFP4) {
-      vectors.scale = As<F32>(PowerOfTwoBits(As<I32>(LoadU8(field(0))), Max<I32>));
-    } else if constexpr (std::is_base_of_v<blocks::TwoLevelScales<Block>, Block>) {
-      const auto load_field = [&](int index) { return LoadU16(field(index)); };
-      static constexpr auto kScales = Scatter(Block::SubScale);
-      vectors.scale = LoadF16(field(Block::kSuperScaleAt / 2)) * kScales[group].Read(load_field);
-      if constexpr (Block::kHasOffset) {
-        static constexpr auto kMinima = Scatter(Block::SubMinimum);
-        vectors.offset =
-            -LoadF16(field(Block::kSuperScaleAt / 2 + 1)) * kMinima[group].Read(load_field);
-      }
-    } else {
-      vectors.scale = LoadF16(field(0));
-      if constexpr (Block::kHasOffset) vectors.offset = LoadF16(field(1));
     }
+    template <int kAt>
+    F32 Float(blocks::F16At<kAt> /*field*/) const {
+      static_assert(kFieldBytes<Block> == 2 && kAt % 2 == 0 && Block::kScaleBytes % 2 == 0);
+      return LoadF16(Field(kAt / 2));
+    }
+    template <int kAt>
+    F32 Float(blocks::PowerOfTwoAt<kAt> /*field*/) const {
+      return As<F32>(PowerOfTwoBits(As<I32>(LoadU8(Field(kAt))), Max<I32>));
+    }
+    template <typename Integers>
+    F32 Integer() const {
+      static_assert(kFieldBytes<Block> == 2);
+      static constexpr auto kIntegers = Scatter(Integers::Of);
+      return kIntegers[group].Read([&](int index) { return LoadU16(Field(index)); });
+    }
+
+    const std::uint8_t* block;
+    int group;
+    std::ptrdiff_t part;
+  };
+
+  static GroupVectors ReadGroup(const Reader& reader) {
+    // Adding minus zero changes nothing, and the compiler knows it.
+    GroupVectors vectors = {Block::Scale::Compute(reader), {}, Splat(-0.0F)};
+    if constexpr (Block::kIsLinear) vectors.zero = Splat(Block::kZeroCode);
+    if constexpr (Block::kHasOffset) vectors.offset = Block::Offset::Compute(reader);
     return vectors;
   }
 
  public:
-  using CodeReader =
-      Codes<Block::kLowBits, Block::kHighBits, Block::kCodeFlip, decltype(TableOf(Block{}))>;
+  using CodeReader = Codes<Block::kLowBits, Block::kHighBits, Block::kCodeFlip,
+                           std::conditional_t<Block::kIsLinear, void, typename Block::Levels>>;
   static constexpr int kGroupValues = Block::kGroupValues;
   static constexpr bool kMayHaveZero = !Block::kIsLinear || Block::Level(0) != 0;
 
@@ -212,7 +217,7 @@ class BlockDecoder {
         NYBBLE_UNROLL
         for (int group = 0; group < kGroups; ++group) {
           put(block * kGroups + group, part,
-              ReadGroup(slab.scales + block * kBlockBytes, group, part));
+              ReadGroup({slab.scales + block * kBlockBytes, group, part}));
         }
       }
     }

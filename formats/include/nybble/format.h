@@ -11,7 +11,7 @@
 
 namespace nybble {
 
-// How weights are encoded. Values below 1000 are GGUF's tensor type ids.
+// How weights are encoded. Values below 1000 are GGUF's tensor type ids. The build reads this list.
 enum class Format : std::int32_t {  // NOLINT(performance-enum-size)
   kF32 = 0,
   kF16 = 1,
