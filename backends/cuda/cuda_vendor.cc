@@ -77,9 +77,9 @@ class CudaVendor final : public gpu::RuntimeVendor<CudaApi> {
     return kernels;
   }
 
-  absl::Status LaunchKernel(const gpu::Launch& launch, const void* arguments,
+  absl::Status LaunchKernel(const gpu::KernelCall& call, const gpu::Launch& launch,
                             void* stream) override {
-    return launcher_.Launch(launch, arguments, stream);
+    return launcher_.Launch(call, launch, stream);
   }
 
   std::optional<gpu::ProductChoice> ChooseTunedKernel(

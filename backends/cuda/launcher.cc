@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "backends/cuda/cuda_status.h"
 #include "backends/gpu/tile_formats.h"
@@ -78,27 +79,26 @@ PrepareArguments PrepareArgumentsOf(const Plan& plan, const gpu::Product& produc
 
 // How a row's squares are summed depends on the kernel and its threads, which `batch_invariant`
 // therefore must not choose by the rows.
-gpu::Launch PrepareLaunch(const gpu::ProductRequest& request, const Chip& chip) {
+std::pair<gpu::Kernel<PrepareArguments>, gpu::Launch> PrepareLaunch(
+    const gpu::ProductRequest& request, const Chip& chip) {
   const gpu::Product& product = request.product;
   const int columns = PreparedColumns(product.weights);
   const int blocks = product.routing.slots + (product.IsGrouped() ? 1 : 0);
   const bool is_spread = blocks <= chip.multiprocessors && !request.batch_invariant;
   const CommonTable table = MakeCommonTable();
-  gpu::Launch launch = {.kernel = table.prepare,
-                        .blocks = blocks,
+  gpu::Launch launch = {.blocks = blocks,
                         .threads = gpu::RowThreads(columns, is_spread ? 1 : gpu::kMostHeldOctets),
                         .is_dependent = !request.weights_may_change,
                         .is_brief = blocks <= 4 * chip.multiprocessors};
-  if (!product.HasWholeInputs() || !gpu::CanHold(columns, gpu::kMostHeldOctets)) return launch;
+  if (!product.HasWholeInputs() || !gpu::CanHold(columns, gpu::kMostHeldOctets)) {
+    return {table.prepare, launch};
+  }
   const CommonTable::Held held =
       is_spread && gpu::CanHold(columns, 1) ? table.prepare_one : table.prepare_most;
-  if (product.input_order == nullptr) {
-    launch.kernel = held.in_order;
-  } else if (!request.batch_invariant || !product.IsNormalized()) {
-    launch.kernel = held.reordered;
-    launch.shared_bytes = columns * SizeOf(DType::kF16);
-  }
-  return launch;
+  if (product.input_order == nullptr) return {held.in_order, launch};
+  if (request.batch_invariant && product.IsNormalized()) return {table.prepare, launch};
+  launch.shared_bytes = columns * SizeOf(DType::kF16);
+  return {held.reordered, launch};
 }
 
 // The same product, once that pass has run.
@@ -153,7 +153,8 @@ absl::Status Launcher::Open(int device) {
   // What counts is what the code was compiled for: a new chip may be running old PTX.
   cudaFuncAttributes compiled = {};
   NYBBLE_RETURN_IF_ERROR(
-      Check(cudaFuncGetAttributes(&compiled, MakeCommonTable().prepare), "loading kernels"));
+      Check(cudaFuncGetAttributes(&compiled, reinterpret_cast<void*>(MakeCommonTable().prepare)),
+            "loading kernels"));
   chip_.has_mma = compiled.ptxVersion >= 80;
   has_dependent_launch_ = compiled.ptxVersion >= 90;
   chip_.has_wgmma = NYBBLE_HAS_SM_90A && major == 9 && minor == 0 && compiled.ptxVersion == 90;
@@ -161,7 +162,7 @@ absl::Status Launcher::Open(int device) {
 }
 
 absl::Status Launcher::MeasureClusters() {
-  const void* kernel = MakeCommonTable().add_splits;
+  const auto* kernel = reinterpret_cast<void*>(MakeCommonTable().add_splits);
   NYBBLE_RETURN_IF_ERROR(Configure(kernel));
   chip_.clustered_multiprocessors[1] = chip_.multiprocessors;
   for (int size = 2; size <= kMaxSplits; ++size) {
@@ -196,11 +197,12 @@ absl::Status Launcher::Configure(const void* kernel) {
   return absl::OkStatus();
 }
 
-absl::Status Launcher::Launch(const gpu::Launch& launch, const void* arguments, void* stream) {
-  if (launch.shared_bytes > 0) NYBBLE_RETURN_IF_ERROR(Configure(launch.kernel));
-  void* parameters[] = {const_cast<void*>(arguments)};
+absl::Status Launcher::Launch(const gpu::KernelCall& call, const gpu::Launch& launch,
+                              void* stream) {
+  if (launch.shared_bytes > 0) NYBBLE_RETURN_IF_ERROR(Configure(call.kernel()));
+  void* parameters[] = {const_cast<std::byte*>(call.arguments().data())};
   return Check(cudaLaunchKernelExC(LaunchConfig(launch, has_dependent_launch_, stream).get(),
-                                   launch.kernel, parameters),
+                                   call.kernel(), parameters),
                "launching a kernel");
 }
 
@@ -210,15 +212,15 @@ absl::Status Launcher::Run(const Plan& plan, const gpu::ProductRequest& request,
   const gpu::Batch* batches = nullptr;
   if (plan.prepares) {
     const PrepareArguments arguments = PrepareArgumentsOf(plan, product, scratch);
-    const gpu::Launch launch = PrepareLaunch(request, chip_);
-    if (!request.is_prepared) NYBBLE_RETURN_IF_ERROR(Launch(launch, &arguments, stream));
+    const auto [kernel, launch] = PrepareLaunch(request, chip_);
+    if (!request.is_prepared) NYBBLE_RETURN_IF_ERROR(Launch({kernel, arguments}, launch, stream));
     product = Prepared(arguments);
     batches = arguments.batches;
   }
   product.is_simple = IsSimple(product);
   const Tile& tile = kTiles[plan.tile];
+  const FormatTable::TileKernel kernel = TableOf(product.weights.info.format).tiles[plan.tile];
   gpu::Launch launch = {
-      .kernel = TableOf(product.weights.info.format).tiles[plan.tile],
       .blocks = plan.blocks,
       .threads = tile.threads(),
       .shared_bytes = plan.shared_bytes,
@@ -240,7 +242,7 @@ absl::Status Launcher::Run(const Plan& plan, const gpu::ProductRequest& request,
         .busier_warps = (product.weights.tiles_per_strip - 1) % plan.splits + 1,
         .product = product};
     launch.threads = plan.splits * gpu::kLanes;
-    return Launch(launch, &arguments, stream);
+    return Launch({kernel.few_rows, arguments}, launch, stream);
   }
   if (tile.family == Family::kHopper) {
     const int slots = product.routing.slots;
@@ -258,21 +260,20 @@ absl::Status Launcher::Run(const Plan& plan, const gpu::ProductRequest& request,
         .reads_once = product.IsGrouped() || product.routing.slots <= tile.slots};
     NYBBLE_RETURN_IF_ERROR(MapInputs(product.x, batch_slots, arguments.inputs));
     launch.cluster_blocks = plan.splits * plan.partners;
-    return Launch(launch, &arguments, stream);
+    return Launch({kernel.hopper, arguments}, launch, stream);
   }
   const ManyRowsArguments arguments = {
       product, tile.slots, plan.splits,
       reinterpret_cast<std::uint8_t*>(scratch.data() + plan.rest_at)};
-  NYBBLE_RETURN_IF_ERROR(Launch(launch, &arguments, stream));
+  NYBBLE_RETURN_IF_ERROR(Launch({kernel.many_rows, arguments}, launch, stream));
   if (plan.splits == 1) return absl::OkStatus();
-  launch = {.kernel = MakeCommonTable().add_splits,
-            .blocks = std::int64_t{product.routing.BatchCount(tile.slots)} *
+  launch = {.blocks = std::int64_t{product.routing.BatchCount(tile.slots)} *
                       (tile.slots / kSumsPassSlots) *
                       CeilDiv(product.weights.strips, kAddSplitsStrips),
             .threads = kAddSplitsStrips * gpu::kLanes,
             .is_dependent = true,
             .is_brief = true};
-  return Launch(launch, &arguments, stream);
+  return Launch({MakeCommonTable().add_splits, arguments}, launch, stream);
 }
 
 }  // namespace nybble::cuda

@@ -9,7 +9,7 @@
 #include "absl/status/status.h"
 #include "backends/cuda/plan.h"
 #include "backends/cuda/tiles.h"
-#include "backends/gpu/vendor.h"
+#include "backends/gpu/tuned_products.h"
 
 namespace nybble::cuda {
 
@@ -23,7 +23,7 @@ class Launcher {
 
   const Chip& chip() const { return chip_; }
 
-  absl::Status Launch(const gpu::Launch& launch, const void* arguments, void* stream);
+  absl::Status Launch(const gpu::KernelCall& call, const gpu::Launch& launch, void* stream);
   // The one to three launches of a product.
   absl::Status Run(const Plan& plan, const gpu::ProductRequest& request,
                    std::span<std::byte> scratch, void* stream);

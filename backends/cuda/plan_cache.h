@@ -10,7 +10,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "backends/cuda/plan.h"
-#include "backends/gpu/vendor.h"
+#include "backends/gpu/tuned_products.h"
 
 namespace nybble::cuda {
 

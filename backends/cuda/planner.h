@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "backends/cuda/plan.h"
-#include "backends/gpu/vendor.h"
+#include "backends/gpu/tuned_products.h"
 
 namespace nybble::cuda {
 

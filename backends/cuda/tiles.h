@@ -239,24 +239,30 @@ struct PrepareArguments {
 
 // The kernels of one format. `tiles` follows `kTiles`.
 struct FormatTable {
+  // Only that of the tile's family is set.
+  struct TileKernel {
+    gpu::Kernel<FewRowsArguments> few_rows = nullptr;
+    gpu::Kernel<ManyRowsArguments> many_rows = nullptr;
+    gpu::Kernel<HopperArguments> hopper = nullptr;
+  };
+
   gpu::FormatKernels portable;
-  std::array<const void*, kTiles.size()> tiles;
+  std::array<TileKernel, kTiles.size()> tiles;
 };
 template <Format kFormat>
 FormatTable TableFor();
 
 struct CommonTable {
   struct Held {
-    const void* in_order;
-    const void* reordered;
+    gpu::Kernel<PrepareArguments> in_order, reordered;
   };
 
   gpu::CommonKernels portable;
-  const void* prepare;
+  gpu::Kernel<PrepareArguments> prepare;
   // For rows of which each thread holds one octet, or the most that it can.
   Held prepare_one;
   Held prepare_most;
-  const void* add_splits;
+  gpu::Kernel<ManyRowsArguments> add_splits;
 };
 CommonTable MakeCommonTable();
 

@@ -87,17 +87,13 @@ inline constexpr std::array kTensorHeadSizes = {64, 128, 256};
 
 struct AttentionKernels {
   struct ForHeadSize {
-    const void* prompt = nullptr;
-    const void* spans = nullptr;
+    Kernel<AttentionArguments> prompt = nullptr;
+    Kernel<AttentionArguments> spans = nullptr;
   };
 
-  const void* rope;
-  const void* rope_whole;
-  const void* arg_max;
-  const void* append;
-  const void* attend_spans;
-  const void* merge_spans;
-  const void* check_range;
+  Kernel<RopeArguments> rope, rope_whole;
+  Kernel<ArgMaxArguments> arg_max;
+  Kernel<AttentionArguments> append, attend_spans, merge_spans, check_range;
   std::array<ForHeadSize, kTensorHeadSizes.size()> tensor = {};  // Null without tensor cores.
 };
 

@@ -17,7 +17,7 @@ namespace {
 constexpr int kMinPromptTokens = 16;
 
 struct AttentionPlan {
-  const void* kernel = nullptr;
+  Kernel<AttentionArguments> kernel = nullptr;
   std::int64_t blocks = 0;
   int threads = kSpanThreads;
   bool loops = false;    // The kernel takes more jobs than it has blocks.
@@ -32,9 +32,9 @@ bool IsLikeCache(const TensorView& view) {
 }
 
 // Only the device knows how long the context is, so there are splits enough for full caches.
-AttentionPlan PlanAttention(const Vendor& vendor, const Attention& op) {
+AttentionPlan PlanAttention(const KernelLauncher& launcher, const Attention& op) {
   const std::int64_t tokens = op.q.rows;
-  const AttentionKernels kernels = vendor.attention_kernels();
+  const AttentionKernels kernels = launcher.attention_kernels();
   const auto size = std::ranges::lower_bound(kTensorHeadSizes, op.head_size);
   const AttentionKernels::ForHeadSize tensor = kernels.tensor[size - kTensorHeadSizes.begin()];
   if (tokens >= kMinPromptTokens && tensor.prompt != nullptr) {
@@ -50,7 +50,7 @@ AttentionPlan PlanAttention(const Vendor& vendor, const Attention& op) {
                         .appends = has_tensor_cores && IsLikeCache(op.k) && IsLikeCache(op.v)};
   const int residents = has_tensor_cores ? 2 : 3;  // On a multiprocessor, as registers allow.
   const std::int64_t splits =
-      std::min<std::int64_t>({residents * vendor.multiprocessors() / jobs, kMaxAttentionSplits,
+      std::min<std::int64_t>({residents * launcher.multiprocessors() / jobs, kMaxAttentionSplits,
                               CeilDiv(op.key_cache.rows, AttentionArguments::kSpanMultiple)});
   if (splits <= 1) return plan;
   const std::int64_t parts = tokens * op.heads() * splits;
@@ -70,26 +70,20 @@ bool HasWholeHeads(const RopeArguments& rope) {
          IsWholeVectors(rope.x) && IsWholeVectors(rope.y);
 }
 
-absl::Status LaunchThreads(Vendor& vendor, const void* kernel, std::int64_t threads,
-                           const void* arguments, void* stream) {
-  return LaunchLooping(
-      vendor, {.kernel = kernel, .blocks = CeilDiv(threads, kBlockThreads), .is_dependent = true},
-      arguments, stream);
-}
-
 }  // namespace
 
-absl::StatusOr<std::int64_t> AttentionScratchBytes(const Vendor& vendor, const Attention& op) {
+absl::StatusOr<std::int64_t> AttentionScratchBytes(const KernelLauncher& launcher,
+                                                   const Attention& op) {
   if (std::max({op.key_cache.rows, op.q.columns, op.q.rows * op.heads()}) > kMaxRows) {
     return Unimplemented("%d tokens of %d heads, in caches of %d rows, pass a GPU's limit of 2^30",
                          op.q.rows, op.heads(), op.key_cache.rows);
   }
-  return PlanAttention(vendor, op).scratch_bytes;
+  return PlanAttention(launcher, op).scratch_bytes;
 }
 
-absl::Status RunAttention(Vendor& vendor, const Attention& op, const Target& target) {
-  const AttentionPlan plan = PlanAttention(vendor, op);
-  const AttentionKernels kernels = vendor.attention_kernels();
+absl::Status RunAttention(KernelLauncher& launcher, const Attention& op, const Target& target) {
+  const AttentionPlan plan = PlanAttention(launcher, op);
+  const AttentionKernels kernels = launcher.attention_kernels();
   const double scale = op.scale.value_or(1 / std::sqrt(op.head_size));
   const AttentionArguments arguments = {
       .q = op.q,
@@ -109,26 +103,23 @@ absl::Status RunAttention(Vendor& vendor, const Attention& op, const Target& tar
       .softmaxes = reinterpret_cast<Softmax*>(target.scratch.data()),
       .sums = reinterpret_cast<float*>(target.scratch.data() + plan.sums_at)};
   if (!plan.appends) {
-    NYBBLE_RETURN_IF_ERROR(LaunchThreads(vendor, kernels.append, op.k.rows * op.k.columns / 8,
-                                         &arguments, target.stream));
+    NYBBLE_RETURN_IF_ERROR(LaunchThreads(launcher, {kernels.append, arguments},
+                                         op.k.rows * op.k.columns / 8, target.stream));
   }
-  const Launch launch = {
-      .kernel = plan.kernel, .blocks = plan.blocks, .threads = plan.threads, .is_dependent = true};
-  NYBBLE_RETURN_IF_ERROR(plan.loops ? LaunchLooping(vendor, launch, &arguments, target.stream)
-                                    : LaunchWhole(vendor, launch, &arguments, target.stream));
+  NYBBLE_RETURN_IF_ERROR((plan.loops ? LaunchLooping : LaunchWhole)(
+      launcher, {plan.kernel, arguments},
+      {.blocks = plan.blocks, .threads = plan.threads, .is_dependent = true}, target.stream));
   if (plan.splits > 1) {
-    const std::int64_t threads = op.y.rows * op.y.columns / 8 * kLanes;
-    const Launch merge = {.kernel = kernels.merge_spans,
-                          .blocks = CeilDiv(threads, kBlockThreads),
-                          .is_dependent = true};
-    NYBBLE_RETURN_IF_ERROR(LaunchWhole(vendor, merge, &arguments, target.stream));
+    const std::int64_t blocks = CeilDiv(op.y.rows * op.y.columns / 8 * kLanes, kBlockThreads);
+    NYBBLE_RETURN_IF_ERROR(LaunchWhole(launcher, {kernels.merge_spans, arguments},
+                                       {.blocks = blocks, .is_dependent = true}, target.stream));
   }
   if (!RoundsToCaches(op)) return absl::OkStatus();
-  return LaunchThreads(vendor, kernels.check_range, op.y.rows * kBlockThreads, &arguments,
+  return LaunchThreads(launcher, {kernels.check_range, arguments}, op.y.rows * kBlockThreads,
                        target.stream);
 }
 
-absl::Status RunRope(Vendor& vendor, const Rope& op, const Target& target) {
+absl::Status RunRope(KernelLauncher& launcher, const Rope& op, const Target& target) {
   void* stream = target.stream;
   const int pairs = (op.rotated_size != 0 ? op.rotated_size : op.head_size) / 2;
   const Normalization norm = op.head_norm.value_or(Normalization{});
@@ -144,7 +135,7 @@ absl::Status RunRope(Vendor& vendor, const Rope& op, const Target& target) {
                              .norm_weight = norm.weight,
                              .epsilon = norm.epsilon,
                              .faults = target.faults};
-  const AttentionKernels kernels = vendor.attention_kernels();
+  const AttentionKernels kernels = launcher.attention_kernels();
   const std::int64_t heads = op.y.columns / op.head_size;
   if (HasWholeHeads(arguments)) {
     arguments.head_shift = std::bit_width(static_cast<unsigned>(op.head_size / 8 - 1));
@@ -152,24 +143,22 @@ absl::Status RunRope(Vendor& vendor, const Rope& op, const Target& target) {
         static_cast<int>(CeilDiv(heads << arguments.head_shift, kBlockThreads));
     const std::int64_t blocks = op.y.rows * arguments.token_blocks;
     if (blocks <= kMaxGridThreads / kBlockThreads) {
-      return LaunchWhole(vendor,
-                         {.kernel = kernels.rope_whole, .blocks = blocks, .is_dependent = true},
-                         &arguments, stream);
+      return LaunchWhole(launcher, {kernels.rope_whole, arguments},
+                         {.blocks = blocks, .is_dependent = true}, stream);
     }
   }
-  return LaunchThreads(vendor, kernels.rope, op.y.rows * heads * kLanes, &arguments, stream);
+  return LaunchThreads(launcher, {kernels.rope, arguments}, op.y.rows * heads * kLanes, stream);
 }
 
-absl::Status RunArgMax(Vendor& vendor, const ArgMax& op, void* stream) {
+absl::Status RunArgMax(KernelLauncher& launcher, const ArgMax& op, void* stream) {
   const ArgMaxArguments arguments = {op.x, Ids(op.ids), op.require_finite};
   const std::int64_t threads = RoundUp(CeilDiv(op.x.columns, 8), kLanes);
   return LaunchLooping(
-      vendor,
-      {.kernel = vendor.attention_kernels().arg_max,
-       .blocks = op.x.rows,
+      launcher, {launcher.attention_kernels().arg_max, arguments},
+      {.blocks = op.x.rows,
        .threads = static_cast<int>(std::min<std::int64_t>(threads, kArgMaxThreads)),
        .is_dependent = true},
-      &arguments, stream);
+      stream);
 }
 
 }  // namespace nybble::gpu

@@ -7,18 +7,19 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "backends/gpu/kernel_launcher.h"
 #include "backends/gpu/launches.h"
-#include "backends/gpu/vendor.h"
 #include "nybble/operations.h"
 
 namespace nybble::gpu {
 
-absl::StatusOr<std::int64_t> AttentionScratchBytes(const Vendor& vendor, const Attention& op);
+absl::StatusOr<std::int64_t> AttentionScratchBytes(const KernelLauncher& launcher,
+                                                   const Attention& op);
 
 // The device is current.
-absl::Status RunAttention(Vendor& vendor, const Attention& op, const Target& target);
-absl::Status RunRope(Vendor& vendor, const Rope& op, const Target& target);
-absl::Status RunArgMax(Vendor& vendor, const ArgMax& op, void* stream);
+absl::Status RunAttention(KernelLauncher& launcher, const Attention& op, const Target& target);
+absl::Status RunRope(KernelLauncher& launcher, const Rope& op, const Target& target);
+absl::Status RunArgMax(KernelLauncher& launcher, const ArgMax& op, void* stream);
 
 }  // namespace nybble::gpu
 

@@ -108,10 +108,9 @@ absl::Status Dispatcher::RunProduct(const Operation& product, const Target& targ
 absl::Status Dispatcher::RunGemm(const Gemm& op, const Target& target) const {
   const GemmArguments arguments = {op.a, op.b, op.c, op.accumulate};
   if (vendor_.LibraryGemmScratch(arguments)) return vendor_.RunLibraryGemm(arguments, target);
-  return LaunchLooping(vendor_,
-                       {.kernel = vendor_.common_kernels().gemm,
-                        .blocks = CeilDiv(op.c.rows, kGemmTile) * CeilDiv(op.c.columns, kGemmTile)},
-                       &arguments, target.stream);
+  return LaunchLooping(vendor_, {vendor_.common_kernels().gemm, arguments},
+                       {.blocks = CeilDiv(op.c.rows, kGemmTile) * CeilDiv(op.c.columns, kGemmTile)},
+                       target.stream);
 }
 
 absl::Status Dispatcher::RunDequantize(const Dequantize& op, const Target& target) const {
@@ -120,10 +119,9 @@ absl::Status Dispatcher::RunDequantize(const Dequantize& op, const Target& targe
                                          .rows = Ids(op.rows),
                                          .faults = target.faults,
                                          .y = op.y};
-  return LaunchLooping(vendor_,
-                       {.kernel = vendor_.format_kernels(op.weights.info().format).dequantize,
-                        .blocks = CeilDiv(op.y.rows * CeilDiv(op.y.columns, 8), kBlockThreads)},
-                       &arguments, target.stream);
+  return LaunchLooping(
+      vendor_, {vendor_.format_kernels(op.weights.info().format).dequantize, arguments},
+      {.blocks = CeilDiv(op.y.rows * CeilDiv(op.y.columns, 8), kBlockThreads)}, target.stream);
 }
 
 absl::Status Dispatcher::RunCopy(const Copy& op, void* stream) const {
@@ -133,10 +131,8 @@ absl::Status Dispatcher::RunCopy(const Copy& op, void* stream) const {
   if (from.dtype == to.dtype && IsContiguous(from) && IsContiguous(to)) {
     return vendor_.CopyBytes(to.data, from.data, ByteCount(to), stream);
   }
-  return LaunchLooping(vendor_,
-                       {.kernel = vendor_.common_kernels().copy,
-                        .blocks = CeilDiv(to.rows * to.columns, kBlockThreads)},
-                       &arguments, stream);
+  return LaunchLooping(vendor_, {vendor_.common_kernels().copy, arguments},
+                       {.blocks = CeilDiv(to.rows * to.columns, kBlockThreads)}, stream);
 }
 
 absl::Status Dispatcher::RunFill(const Fill& op, void* stream) const {
@@ -146,20 +142,17 @@ absl::Status Dispatcher::RunFill(const Fill& op, void* stream) const {
     return vendor_.SetBytes(op.to.data, static_cast<std::uint8_t>(arguments.bits), ByteCount(op.to),
                             stream);
   }
-  return LaunchLooping(vendor_,
-                       {.kernel = vendor_.common_kernels().fill,
-                        .blocks = CeilDiv(op.to.rows * op.to.columns, kBlockThreads)},
-                       &arguments, stream);
+  return LaunchLooping(vendor_, {vendor_.common_kernels().fill, arguments},
+                       {.blocks = CeilDiv(op.to.rows * op.to.columns, kBlockThreads)}, stream);
 }
 
 absl::Status Dispatcher::Read(std::span<const std::byte> bytes, std::uint32_t* sink,
                               void* stream) const {
   const ReadArguments arguments = {bytes.data(), std::ssize(bytes), sink};
   // Half of a multiprocessor's threads, so that the next kernel has room to start.
-  const Launch launch = {.kernel = vendor_.common_kernels().read,
-                         .blocks = std::int64_t{4} * vendor_.multiprocessors(),
+  const Launch launch = {.blocks = std::int64_t{4} * vendor_.multiprocessors(),
                          .is_dependent = true};
-  return vendor_.LaunchKernel(launch, &arguments, stream);
+  return vendor_.LaunchKernel({vendor_.common_kernels().read, arguments}, launch, stream);
 }
 
 }  // namespace nybble::gpu

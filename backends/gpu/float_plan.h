@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "backends/gpu/vendor.h"
+#include "backends/gpu/tuned_products.h"
 
 namespace nybble::gpu {
 

@@ -27,7 +27,7 @@ inline constexpr std::array kFloatTiles = {kOneRowTile, kFewRowsTile, kManyRowsT
 // The kernels of one format. `tiles` follows `kFloatTiles`.
 struct FloatTable {
   FormatKernels portable;
-  std::array<const void*, kFloatTiles.size()> tiles;
+  std::array<Kernel<Product>, kFloatTiles.size()> tiles;
 };
 
 // The plug-in defines these, in kernel files.

@@ -41,11 +41,11 @@ class FloatVendor : public RuntimeVendor<Api> {
                               void* stream) override {
     const std::optional<FloatPlan> plan = ChooseFloatPlan(request, this->multiprocessors());
     if (!plan) return Unimplemented("only the portable kernel can compute this product");
-    const void* kernel = TableOf(request.product.weights.info.format).tiles[plan->tile];
+    const Kernel<Product> kernel = TableOf(request.product.weights.info.format).tiles[plan->tile];
     Product product = request.product;
     product.block_strips = plan->block_strips;
     product.reads_whole_inputs = product.HasWholeInputs() && product.input_order == nullptr;
-    return LaunchLooping(*this, {.kernel = kernel, .blocks = plan->blocks}, &product, stream);
+    return LaunchLooping(*this, {kernel, product}, {.blocks = plan->blocks}, stream);
   }
 
  protected:

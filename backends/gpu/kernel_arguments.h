@@ -199,27 +199,26 @@ constexpr int RowThreads(std::int64_t columns, int octets_each) {
   return static_cast<int>(threads < kMaxRowThreads ? threads : kMaxRowThreads);
 }
 
-// The addresses of the kernels that every vendor compiles.
+// Every kernel has one parameter.
+template <typename Arguments>
+using Kernel = void (*)(Arguments);
+
+// The kernels that every vendor compiles.
 struct FormatKernels {
-  const void* pack;
-  const void* dequantize;
-  const void* product;
+  Kernel<PackArguments> pack;
+  Kernel<DequantizeArguments> dequantize;
+  Kernel<Product> product;
 };
 struct CommonKernels {
-  const void* copy;
-  const void* fill;
-  const void* gemm;
-  const void* read;
-  const void* gate_sums;
-  const void* normalize;
-  const void* normalize_held;
-  const void* normalize_few;
-  const void* merge;
-  const void* merge_whole;
-  const void* combine;
-  const void* route_few;
-  const void* choose_experts;
-  const void* sort_choices;
+  Kernel<CopyArguments> copy;
+  Kernel<FillArguments> fill;
+  Kernel<GemmArguments> gemm;
+  Kernel<ReadArguments> read;
+  Kernel<GateArguments> gate_sums;
+  Kernel<NormArguments> normalize, normalize_held, normalize_few;
+  Kernel<PairArguments> merge, merge_whole;
+  Kernel<CombineArguments> combine;
+  Kernel<RouteArguments> route_few, choose_experts, sort_choices;
 };
 
 }  // namespace nybble::gpu

@@ -12,7 +12,8 @@
 
 #include "absl/status/status.h"
 #include "backends/gpu/kernel_arguments.h"
-#include "backends/gpu/vendor.h"
+#include "backends/gpu/kernel_launcher.h"
+#include "base/arithmetic.h"
 
 namespace nybble::gpu {
 
@@ -32,17 +33,24 @@ inline bool IsBetterTransposed(const TensorView& view) {
          (view.columns == 1 || std::abs(view.row_stride) < std::abs(view.column_stride));
 }
 
-inline absl::Status LaunchWhole(Vendor& vendor, Launch launch, const void* arguments,
+inline absl::Status LaunchWhole(KernelLauncher& launcher, const KernelCall& call, Launch launch,
                                 void* stream) {
-  launch.is_brief = launch.is_dependent && launch.blocks <= vendor.multiprocessors();
-  return vendor.LaunchKernel(launch, arguments, stream);
+  launch.is_brief = launch.is_dependent && launch.blocks <= launcher.multiprocessors();
+  return launcher.LaunchKernel(call, launch, stream);
 }
 
 // For a kernel that loops over its work, so that the grid can be smaller than asked.
-inline absl::Status LaunchLooping(Vendor& vendor, Launch launch, const void* arguments,
+inline absl::Status LaunchLooping(KernelLauncher& launcher, const KernelCall& call, Launch launch,
                                   void* stream) {
-  launch.blocks = std::min(launch.blocks, std::int64_t{1024} * vendor.multiprocessors());
-  return LaunchWhole(vendor, launch, arguments, stream);
+  launch.blocks = std::min(launch.blocks, std::int64_t{1024} * launcher.multiprocessors());
+  return LaunchWhole(launcher, call, launch, stream);
+}
+
+// The same, as a dependent launch of that many threads.
+inline absl::Status LaunchThreads(KernelLauncher& launcher, const KernelCall& call,
+                                  std::int64_t threads, void* stream) {
+  return LaunchLooping(launcher, call,
+                       {.blocks = CeilDiv(threads, kBlockThreads), .is_dependent = true}, stream);
 }
 
 }  // namespace nybble::gpu

@@ -9,53 +9,45 @@
 namespace nybble::gpu {
 namespace {
 
-absl::Status LaunchOnOctets(Vendor& vendor, const void* kernel, const TensorView& y,
-                            const void* arguments, void* stream) {
-  const std::int64_t blocks = CeilDiv(y.rows * CeilDiv(y.columns, 8), kBlockThreads);
-  return LaunchLooping(vendor, {.kernel = kernel, .blocks = blocks, .is_dependent = true},
-                       arguments, stream);
-}
+std::int64_t CountOctets(const TensorView& view) { return view.rows * CeilDiv(view.columns, 8); }
 
-absl::Status RunPairs(Vendor& vendor, PairArguments pairs, void* stream) {
+absl::Status RunPairs(KernelLauncher& launcher, PairArguments pairs, void* stream) {
   if (IsBetterTransposed(pairs.y)) {
     for (TensorView* view : {&pairs.a, &pairs.b, &pairs.y}) *view = view->Transposed();
   }
-  const CommonKernels kernels = vendor.common_kernels();
-  const std::int64_t octets = pairs.y.rows * (pairs.y.columns / 8);
+  const CommonKernels kernels = launcher.common_kernels();
+  const std::int64_t octets = CountOctets(pairs.y);
   if (octets > kMaxRows ||
       !std::ranges::all_of(std::array{pairs.a, pairs.b, pairs.y}, IsWholeVectors)) {
-    return LaunchOnOctets(vendor, kernels.merge, pairs.y, &pairs, stream);
+    return LaunchThreads(launcher, {kernels.merge, pairs}, octets, stream);
   }
-  const std::int64_t blocks = CeilDiv(octets, kBlockThreads);
-  return LaunchWhole(vendor,
-                     {.kernel = kernels.merge_whole, .blocks = blocks, .is_dependent = true},
-                     &pairs, stream);
+  return LaunchWhole(launcher, {kernels.merge_whole, pairs},
+                     {.blocks = CeilDiv(octets, kBlockThreads), .is_dependent = true}, stream);
 }
 
-absl::Status RunNorm(Vendor& vendor, const RmsNorm& op, const Target& target) {
+absl::Status RunNorm(KernelLauncher& launcher, const RmsNorm& op, const Target& target) {
   void* stream = target.stream;
   const NormArguments arguments = {op.x, op.weight,  op.residual.value_or(TensorView{}),
                                    op.y, op.epsilon, target.faults};
-  const CommonKernels kernels = vendor.common_kernels();
-  const auto launch = [&](const void* kernel, int octets_each) {
-    return Launch{.kernel = kernel,
-                  .blocks = op.y.rows,
+  const CommonKernels kernels = launcher.common_kernels();
+  const auto launch = [&](int octets_each) {
+    return Launch{.blocks = op.y.rows,
                   .threads = RowThreads(op.y.columns, octets_each),
                   .is_dependent = true};
   };
   const std::array views = {op.x, op.weight, op.residual.value_or(op.y), op.y};
   if (op.y.rows > kMaxGridThreads / RowThreads(op.y.columns, kMostHeldOctets) ||
       !CanHold(op.y.columns, kMostHeldOctets) || !std::ranges::all_of(views, IsWholeVectors)) {
-    return LaunchLooping(vendor, launch(kernels.normalize, 1), &arguments, stream);
+    return LaunchLooping(launcher, {kernels.normalize, arguments}, launch(1), stream);
   }
-  const Launch few = launch(kernels.normalize_few, kFewHeldOctets);
+  const Launch few = launch(kFewHeldOctets);
   const bool is_one_wave =
-      few.blocks * few.threads <= std::int64_t{2} * kMaxRowThreads * vendor.multiprocessors();
-  return LaunchWhole(vendor,
-                     is_one_wave && CanHold(op.y.columns, kFewHeldOctets)
-                         ? few
-                         : launch(kernels.normalize_held, kMostHeldOctets),
-                     &arguments, stream);
+      few.blocks * few.threads <= std::int64_t{2} * kMaxRowThreads * launcher.multiprocessors();
+  if (is_one_wave && CanHold(op.y.columns, kFewHeldOctets)) {
+    return LaunchWhole(launcher, {kernels.normalize_few, arguments}, few, stream);
+  }
+  return LaunchWhole(launcher, {kernels.normalize_held, arguments}, launch(kMostHeldOctets),
+                     stream);
 }
 
 // Whether one block can route these: it has a group of lanes for each token.
@@ -65,19 +57,19 @@ bool AreFew(const TensorView& choices, const TensorView& offsets) {
 }
 
 template <typename Op>
-absl::Status RunRouting(Vendor& vendor, const Op& op, RouteArguments arguments,
+absl::Status RunRouting(KernelLauncher& launcher, const Op& op, RouteArguments arguments,
                         const Target& target) {
   arguments.experts = static_cast<int>(op.offsets.columns - 1);
   arguments.offsets = Ids(op.offsets);
   arguments.source_rows = Ids(op.source_rows);
   arguments.destination_rows = Ids(op.destination_rows);
   arguments.faults = target.faults;
-  const CommonKernels kernels = vendor.common_kernels();
+  const CommonKernels kernels = launcher.common_kernels();
   const std::int64_t tokens = arguments.choices.rows;
-  const auto launch = [&](const void* kernel, std::int64_t blocks, int threads) {
-    return LaunchLooping(
-        vendor, {.kernel = kernel, .blocks = blocks, .threads = threads, .is_dependent = true},
-        &arguments, target.stream);
+  const auto launch = [&](Kernel<RouteArguments> kernel, std::int64_t blocks, int threads) {
+    return LaunchLooping(launcher, {kernel, arguments},
+                         {.blocks = blocks, .threads = threads, .is_dependent = true},
+                         target.stream);
   };
   if (AreFew(arguments.choices, op.offsets)) {
     return launch(kernels.route_few, 1,
@@ -110,29 +102,30 @@ absl::StatusOr<std::int64_t> LayerScratchBytes(const Operation& operation) {
              : count * SizeOf(DType::kI32);
 }
 
-absl::Status RunLayerOperation(Vendor& vendor, const Operation& operation, const Target& target) {
-  if (const auto* op = operation.As<RmsNorm>()) return RunNorm(vendor, *op, target);
+absl::Status RunLayerOperation(KernelLauncher& launcher, const Operation& operation,
+                               const Target& target) {
+  if (const auto* op = operation.As<RmsNorm>()) return RunNorm(launcher, *op, target);
   if (const auto* op = operation.As<GatedActivation>()) {
-    return RunPairs(vendor,
+    return RunPairs(launcher,
                     {op->gate_values(), op->up_values(), op->y, /*adds=*/false, op->activation},
                     target.stream);
   }
   if (const auto* op = operation.As<Add>()) {
     TensorView b = op->b;
     if (b.rows == 1) b = {b.data, b.dtype, op->y.rows, b.columns, 0, b.column_stride};
-    return RunPairs(vendor, {op->a, b, op->y, /*adds=*/true, Activation::kNone}, target.stream);
+    return RunPairs(launcher, {op->a, b, op->y, /*adds=*/true, Activation::kNone}, target.stream);
   }
   if (const auto* op = operation.As<Combine>()) {
     const CombineArguments arguments = {op->x, op->weights, op->y, op->accumulate};
-    return LaunchOnOctets(vendor, vendor.common_kernels().combine, op->y, &arguments,
-                          target.stream);
+    return LaunchThreads(launcher, {launcher.common_kernels().combine, arguments},
+                         CountOctets(op->y), target.stream);
   }
   if (const auto* op = operation.As<Route>()) {
-    return RunRouting(vendor, *op, {op->logits, op->weights, op->renormalize, ChoicesOf(*op)},
+    return RunRouting(launcher, *op, {op->logits, op->weights, op->renormalize, ChoicesOf(*op)},
                       target);
   }
   if (const auto* op = operation.As<SortByExpert>()) {
-    return RunRouting(vendor, *op, {.choices = op->experts}, target);
+    return RunRouting(launcher, *op, {.choices = op->experts}, target);
   }
   return Unimplemented("there is no GPU kernel for %s", OperationName(operation.kind()));
 }

@@ -7,15 +7,16 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "backends/gpu/kernel_launcher.h"
 #include "backends/gpu/launches.h"
-#include "backends/gpu/vendor.h"
 #include "nybble/operation.h"
 
 namespace nybble::gpu {
 
 // Zero for an operation of another kind.
 absl::StatusOr<std::int64_t> LayerScratchBytes(const Operation& operation);
-absl::Status RunLayerOperation(Vendor& vendor, const Operation& operation, const Target& target);
+absl::Status RunLayerOperation(KernelLauncher& launcher, const Operation& operation,
+                               const Target& target);
 
 }  // namespace nybble::gpu
 

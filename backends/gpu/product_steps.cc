@@ -168,10 +168,10 @@ absl::Status ProductSteps::Run(Vendor& vendor, const Target& target) const {
           vendor.RunTunedKernel(step.request, target.scratch.subspan(SumsBytes()), target.stream));
       continue;
     }
-    const Launch launch = {.kernel = vendor.format_kernels(product.weights.info.format).product,
-                           .blocks = std::int64_t{product.routing.BatchCount(kPortableBatch)} *
+    const KernelCall call = {vendor.format_kernels(product.weights.info.format).product, product};
+    const Launch launch = {.blocks = std::int64_t{product.routing.BatchCount(kPortableBatch)} *
                                      product.weights.strips};
-    NYBBLE_RETURN_IF_ERROR(LaunchLooping(vendor, launch, &product, target.stream));
+    NYBBLE_RETURN_IF_ERROR(LaunchLooping(vendor, call, launch, target.stream));
   }
   if (!gated_) return absl::OkStatus();
   const std::int64_t outputs = gated_->y.columns;
@@ -179,10 +179,10 @@ absl::Status ProductSteps::Run(Vendor& vendor, const Target& target) const {
   GateArguments arguments = {*gated_, sums.Columns(0, outputs), sums.Columns(outputs, outputs)};
   arguments.product.routing.faults = target.faults;
   const Launch launch = {
-      .kernel = vendor.common_kernels().gate_sums,
       .blocks = gated_->routing.BatchCount(kPortableBatch) * CeilDiv(outputs, kGateOutputs),
       .is_dependent = true};
-  return LaunchLooping(vendor, launch, &arguments, target.stream);
+  return LaunchLooping(vendor, {vendor.common_kernels().gate_sums, arguments}, launch,
+                       target.stream);
 }
 
 }  // namespace nybble::gpu

@@ -57,9 +57,9 @@ absl::Status WeightLoader::PackExpert(const WeightsSource& source, const PackedM
                                      .row_bytes = row_bytes,
                                      .first_strip = static_cast<int>(first / kStripRows),
                                      .row_count = static_cast<int>(rows)};
-    const Launch launch = {.kernel = vendor_.format_kernels(matrix.info.format).pack,
-                           .blocks = CeilDiv(rows, kStripRows) * matrix.tiles_per_strip};
-    NYBBLE_RETURN_IF_ERROR(vendor_.LaunchKernel(launch, &arguments, stream_.get()));
+    const Launch launch = {.blocks = CeilDiv(rows, kStripRows) * matrix.tiles_per_strip};
+    NYBBLE_RETURN_IF_ERROR(vendor_.LaunchKernel(
+        {vendor_.format_kernels(matrix.info.format).pack, arguments}, launch, stream_.get()));
   }
   return absl::OkStatus();
 }

@@ -47,11 +47,11 @@ class HipVendor final : public gpu::FloatVendor<HipApi> {
   }
   int multiprocessors() const override { return multiprocessors_; }
 
-  absl::Status LaunchKernel(const gpu::Launch& launch, const void* arguments,
+  absl::Status LaunchKernel(const gpu::KernelCall& call, const gpu::Launch& launch,
                             void* stream) override {
-    void* parameters[] = {const_cast<void*>(arguments)};
+    void* parameters[] = {const_cast<std::byte*>(call.arguments().data())};
     return HipApi::Check(
-        hipLaunchKernel(launch.kernel, dim3(static_cast<std::uint32_t>(launch.blocks)),
+        hipLaunchKernel(call.kernel(), dim3(static_cast<std::uint32_t>(launch.blocks)),
                         dim3(launch.threads), parameters, launch.shared_bytes, AsStream(stream)),
         "launching a kernel");
   }

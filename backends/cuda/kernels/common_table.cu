@@ -178,18 +178,17 @@ __global__ void __launch_bounds__(kAddSplitsStrips* gpu::kLanes)
 
 template <int kOctets>
 CommonTable::Held HeldKernels() {
-  return {reinterpret_cast<const void*>(&PrepareInputs<kOctets>),
-          reinterpret_cast<const void*>(&PrepareInputs<kOctets, true>)};
+  return {&PrepareInputs<kOctets>, &PrepareInputs<kOctets, true>};
 }
 
 }  // namespace
 
 CommonTable MakeCommonTable() {
   return {.portable = gpu::MakeCommonKernels<CudaMath>(),
-          .prepare = reinterpret_cast<const void*>(&PrepareInputs<0>),
+          .prepare = &PrepareInputs<0>,
           .prepare_one = HeldKernels<1>(),
           .prepare_most = HeldKernels<gpu::kMostHeldOctets>(),
-          .add_splits = reinterpret_cast<const void*>(&AddSplits)};
+          .add_splits = &AddSplits};
 }
 
 }  // namespace nybble::cuda

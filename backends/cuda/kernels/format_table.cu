@@ -20,13 +20,13 @@ namespace {
 using FormatTiles = gpu::Tiles<Format::NYBBLE_FORMAT>;
 
 template <int kIndex>
-const void* KernelAt() {
+FormatTable::TileKernel KernelAt() {
   if constexpr (kTiles[kIndex].family == Family::kFewRows) {
-    return reinterpret_cast<const void*>(&FewRowsProduct<FormatTiles, kIndex>);
+    return {.few_rows = &FewRowsProduct<FormatTiles, kIndex>};
   } else if constexpr (kTiles[kIndex].family == Family::kManyRows) {
-    return reinterpret_cast<const void*>(&ManyRowsProduct<FormatTiles, kIndex>);
+    return {.many_rows = &ManyRowsProduct<FormatTiles, kIndex>};
   } else {
-    return reinterpret_cast<const void*>(&HopperProduct<FormatTiles, kIndex>);
+    return {.hopper = &HopperProduct<FormatTiles, kIndex>};
   }
 }
 

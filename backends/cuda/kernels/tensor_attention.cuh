@@ -12,8 +12,7 @@ namespace nybble::cuda {
 
 template <typename Math, int kIndex, int kHeadSize = gpu::kTensorHeadSizes[kIndex]>
 gpu::AttentionKernels::ForHeadSize TensorKernelsAt() {
-  return {.prompt = reinterpret_cast<const void*>(&AttendPrompt<Math, kHeadSize>),
-          .spans = reinterpret_cast<const void*>(&AttendTensorSpans<Math, kHeadSize>)};
+  return {.prompt = &AttendPrompt<Math, kHeadSize>, .spans = &AttendTensorSpans<Math, kHeadSize>};
 }
 
 template <typename Math>

@@ -272,13 +272,13 @@ __global__ void __launch_bounds__(kBlockThreads, 2) MergeSpans(const AttentionAr
 
 template <typename Math>
 AttentionKernels MakeAttentionKernels() {
-  return {.rope = reinterpret_cast<const void*>(&RotateHeads<Math>),
-          .rope_whole = reinterpret_cast<const void*>(&RotateWholeHeads<Math>),
-          .arg_max = reinterpret_cast<const void*>(&FindLargest<Math>),
-          .append = reinterpret_cast<const void*>(&AppendToCaches<Math>),
-          .attend_spans = reinterpret_cast<const void*>(&AttendSpans<Math>),
-          .merge_spans = reinterpret_cast<const void*>(&MergeSpans<Math>),
-          .check_range = reinterpret_cast<const void*>(&CheckCacheRange<Math>)};
+  return {.rope = &RotateHeads<Math>,
+          .rope_whole = &RotateWholeHeads<Math>,
+          .arg_max = &FindLargest<Math>,
+          .append = &AppendToCaches<Math>,
+          .attend_spans = &AttendSpans<Math>,
+          .merge_spans = &MergeSpans<Math>,
+          .check_range = &CheckCacheRange<Math>};
 }
 
 }  // namespace nybble::gpu

@@ -124,21 +124,20 @@ __global__ void __launch_bounds__(kBlockThreads) ReadBytes(const ReadArguments a
 
 template <typename Math>
 CommonKernels MakeCommonKernels() {
-  return {
-      .copy = reinterpret_cast<const void*>(&CopyElements<Math>),
-      .fill = reinterpret_cast<const void*>(&FillElements<Math>),
-      .gemm = reinterpret_cast<const void*>(&PortableGemm<Math>),
-      .read = reinterpret_cast<const void*>(&ReadBytes<Math>),
-      .gate_sums = reinterpret_cast<const void*>(&GateSums<Math>),
-      .normalize = reinterpret_cast<const void*>(&NormalizeRows<Math>),
-      .normalize_held = reinterpret_cast<const void*>(&NormalizeHeldRows<Math, kMostHeldOctets>),
-      .normalize_few = reinterpret_cast<const void*>(&NormalizeHeldRows<Math, kFewHeldOctets>),
-      .merge = reinterpret_cast<const void*>(&MergePairs<Math>),
-      .merge_whole = reinterpret_cast<const void*>(&MergeWholePairs<Math>),
-      .combine = reinterpret_cast<const void*>(&CombineRows<Math>),
-      .route_few = reinterpret_cast<const void*>(&RouteFew<Math>),
-      .choose_experts = reinterpret_cast<const void*>(&ChooseExperts<Math>),
-      .sort_choices = reinterpret_cast<const void*>(&SortChoices<Math>)};
+  return {.copy = &CopyElements<Math>,
+          .fill = &FillElements<Math>,
+          .gemm = &PortableGemm<Math>,
+          .read = &ReadBytes<Math>,
+          .gate_sums = &GateSums<Math>,
+          .normalize = &NormalizeRows<Math>,
+          .normalize_held = &NormalizeHeldRows<Math, kMostHeldOctets>,
+          .normalize_few = &NormalizeHeldRows<Math, kFewHeldOctets>,
+          .merge = &MergePairs<Math>,
+          .merge_whole = &MergeWholePairs<Math>,
+          .combine = &CombineRows<Math>,
+          .route_few = &RouteFew<Math>,
+          .choose_experts = &ChooseExperts<Math>,
+          .sort_choices = &SortChoices<Math>};
 }
 
 }  // namespace nybble::gpu

@@ -11,8 +11,8 @@
 namespace nybble::gpu {
 
 template <typename Tiles, typename Math, int kSlots>
-const void* VectorKernel() {
-  return reinterpret_cast<const void*>(&BlockProduct<VectorBlock<Tiles, Math, kSlots>, kSlots>);
+Kernel<Product> VectorKernel() {
+  return &BlockProduct<VectorBlock<Tiles, Math, kSlots>, kSlots>;
 }
 
 template <Format kFormat, typename Math>
@@ -21,7 +21,7 @@ FloatTable MakeFloatTable() {
   return {
       MakeFormatKernels<Own, Math>(),
       {VectorKernel<Own, Math, kOneRowTile.slots>(), VectorKernel<Own, Math, kFewRowsTile.slots>(),
-       reinterpret_cast<const void*>(&BlockProduct<TiledBlock<Own, Math>, kManyRowsTile.slots>)}};
+       &BlockProduct<TiledBlock<Own, Math>, kManyRowsTile.slots>}};
 }
 
 }  // namespace nybble::gpu

@@ -79,10 +79,9 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
 
 template <typename Tiles, typename Math>
 FormatKernels MakeFormatKernels() {
-  return {.pack = reinterpret_cast<const void*>(&PackTiles<Tiles>),
-          .dequantize = reinterpret_cast<const void*>(&DequantizeRows<Tiles, Math>),
-          .product = reinterpret_cast<const void*>(
-              &BlockProduct<PortableBlock<Tiles, Math>, kPortableBatch>)};
+  return {.pack = &PackTiles<Tiles>,
+          .dequantize = &DequantizeRows<Tiles, Math>,
+          .product = &BlockProduct<PortableBlock<Tiles, Math>, kPortableBatch>};
 }
 
 }  // namespace nybble::gpu

@@ -25,7 +25,10 @@ using ::testing::Return;
 using ::testing::SaveArg;
 using Code = absl::StatusCode;
 
-auto Launches(const char& kernel) { return ::testing::Field(&Launch::kernel, &kernel); }
+template <typename Arguments>
+auto Launches(Kernel<Arguments> kernel) {
+  return ::testing::Property(&KernelCall::kernel, reinterpret_cast<void*>(kernel));
+}
 
 class GpuHostTest : public ::testing::Test {
  protected:
@@ -43,6 +46,8 @@ class GpuHostTest : public ::testing::Test {
   }
 
   const std::shared_ptr<MockVendor> vendor_ = std::make_shared<::testing::NiceMock<MockVendor>>();
+  const CommonKernels common_ = vendor_->common_kernels();
+  const FormatKernels format_ = vendor_->format_kernels(Format::kQ8_0);
   const std::unique_ptr<ComputeBackend> backend_ = MakeBackend(MakeGpuDevice(vendor_));
   const Buffer buffer_ = backend_->Allocate(4096).value();
   const TensorView matrix_ = buffer_.View(DType::kF32, 32, 32);
@@ -51,9 +56,9 @@ class GpuHostTest : public ::testing::Test {
 
 TEST_F(GpuHostTest, PacksEveryRowOnceInWholeStrips) {
   std::vector<PackArguments> pieces;
-  EXPECT_CALL(*vendor_, LaunchKernel(Launches(MockVendor::kPack), _, _))
-      .WillRepeatedly([&](const Launch& /*launch*/, const void* arguments, void* /*stream*/) {
-        pieces.push_back(*static_cast<const PackArguments*>(arguments));
+  EXPECT_CALL(*vendor_, LaunchKernel(Launches(format_.pack), _, _))
+      .WillRepeatedly([&](const KernelCall& call, const Launch& /*launch*/, void* /*stream*/) {
+        pieces.push_back(*reinterpret_cast<const PackArguments*>(call.arguments().data()));
         return absl::OkStatus();
       });
   const Weights weights = backend_->Pack(Source(1001, 8192, 2)).value();
@@ -90,7 +95,7 @@ TEST_F(GpuHostTest, GivesTheTunedKernelItsScratchAndHighPrecisionThePortableOne)
   EXPECT_CALL(*vendor_, RunTunedKernel(_, ::testing::SizeIs(512), stream_.native_handle()));
   EXPECT_EQ(stream_.Run(product), absl::OkStatus());
   product.precision = Precision::kHigh;
-  EXPECT_CALL(*vendor_, LaunchKernel(Launches(MockVendor::kProduct), _, _));
+  EXPECT_CALL(*vendor_, LaunchKernel(Launches(format_.product), _, _));
   EXPECT_EQ(stream_.Run(product), absl::OkStatus());
 }
 
@@ -160,9 +165,9 @@ TEST_F(GpuHostTest, GatesInALastPassWhenTheFormatsDiffer) {
         written[request.product.weights.info.format] = request.product.y;
         return absl::OkStatus();
       });
-  EXPECT_CALL(*vendor_, LaunchKernel(Launches(MockVendor::kGateSums), _, _))
-      .WillOnce([&](const Launch& /*launch*/, const void* arguments, void* /*stream*/) {
-        const auto& pass = *static_cast<const GateArguments*>(arguments);
+  EXPECT_CALL(*vendor_, LaunchKernel(Launches(common_.gate_sums), _, _))
+      .WillOnce([&](const KernelCall& call, const Launch& /*launch*/, void* /*stream*/) {
+        const auto& pass = *reinterpret_cast<const GateArguments*>(call.arguments().data());
         EXPECT_EQ(pass.gate_sums, written[Format::kQ4_0]);
         EXPECT_EQ(pass.up_sums, written[Format::kQ8_0]);
         EXPECT_EQ(pass.product.y, product.y);
@@ -190,10 +195,10 @@ TEST_F(GpuHostTest, TakesTheVectorKernelsOnlyForWholeVectors) {
   const TensorView unaligned = matrix_.Rows(8, 4).Columns(1, 16);
   const TensorView weight = matrix_.Rows(0, 1).Columns(0, 16);
   const ::testing::InSequence in_order;
-  for (const char* kernel : {&MockVendor::kNormalizeFew, &MockVendor::kNormalize,
-                             &MockVendor::kMergeWhole, &MockVendor::kMerge}) {
-    EXPECT_CALL(*vendor_, LaunchKernel(Launches(*kernel), _, _));
-  }
+  EXPECT_CALL(*vendor_, LaunchKernel(Launches(common_.normalize_few), _, _));
+  EXPECT_CALL(*vendor_, LaunchKernel(Launches(common_.normalize), _, _));
+  EXPECT_CALL(*vendor_, LaunchKernel(Launches(common_.merge_whole), _, _));
+  EXPECT_CALL(*vendor_, LaunchKernel(Launches(common_.merge), _, _));
   EXPECT_EQ(stream_.Run(RmsNorm{whole, weight, whole}), absl::OkStatus());
   EXPECT_EQ(stream_.Run(RmsNorm{whole, weight, unaligned}), absl::OkStatus());
   EXPECT_EQ(stream_.Run(Add{whole, weight, whole}), absl::OkStatus());
@@ -214,10 +219,9 @@ TEST_F(GpuHostTest, RoutesFewTokensInOneLaunchAndManyThroughScratch) {
   EXPECT_EQ(backend_->ScratchBytes(route(32)).value(), 0);
   EXPECT_GE(backend_->ScratchBytes(route(33)).value(), 33 * 2 * 4);
   const ::testing::InSequence in_order;
-  for (const char* kernel :
-       {&MockVendor::kRouteFew, &MockVendor::kChooseExperts, &MockVendor::kSortChoices}) {
-    EXPECT_CALL(*vendor_, LaunchKernel(Launches(*kernel), _, _));
-  }
+  EXPECT_CALL(*vendor_, LaunchKernel(Launches(common_.route_few), _, _));
+  EXPECT_CALL(*vendor_, LaunchKernel(Launches(common_.choose_experts), _, _));
+  EXPECT_CALL(*vendor_, LaunchKernel(Launches(common_.sort_choices), _, _));
   EXPECT_EQ(stream_.Run(route(32)), absl::OkStatus());
   EXPECT_EQ(stream_.Run(route(33)), absl::OkStatus());
 }
@@ -241,10 +245,10 @@ TEST_F(GpuHostTest, ForcesAKernelOrAFamily) {
 TEST_F(GpuHostTest, UsesKernelsOnlyForWhatTheRuntimeCannotCopyOrFill) {
   const ::testing::InSequence in_order;
   EXPECT_CALL(*vendor_, CopyBytes(matrix_.Address(4, 0), matrix_.data, 512, _));
-  EXPECT_CALL(*vendor_, LaunchKernel(Launches(MockVendor::kCopy), _, _));
+  EXPECT_CALL(*vendor_, LaunchKernel(Launches(common_.copy), _, _));
   EXPECT_CALL(*vendor_, SetBytes(matrix_.data, 0, 4096, _));
-  EXPECT_CALL(*vendor_, LaunchKernel(Launches(MockVendor::kFill), _, _));
-  EXPECT_CALL(*vendor_, LaunchKernel(Launches(MockVendor::kGemm), _, _));
+  EXPECT_CALL(*vendor_, LaunchKernel(Launches(common_.fill), _, _));
+  EXPECT_CALL(*vendor_, LaunchKernel(Launches(common_.gemm), _, _));
   EXPECT_EQ(stream_.Run(Copy{matrix_.Rows(0, 4), matrix_.Rows(4, 4)}), absl::OkStatus());
   EXPECT_EQ(stream_.Run(Copy{matrix_.Columns(0, 4), matrix_.Columns(4, 4)}), absl::OkStatus());
   EXPECT_EQ(stream_.Run(Fill{matrix_, 0}), absl::OkStatus());
@@ -257,9 +261,9 @@ TEST_F(GpuHostTest, UsesKernelsOnlyForWhatTheRuntimeCannotCopyOrFill) {
 TEST_F(GpuHostTest, ReportsAGraphsSkippedIdOnceOnTheStreamThatReplayedIt) {
   const Dequantize dequantize = {.weights = Product().weights, .y = matrix_};
   DeferredFaults* faults = nullptr;
-  EXPECT_CALL(*vendor_, LaunchKernel(Launches(MockVendor::kDequantize), _, _))
-      .WillOnce([&](const Launch& /*launch*/, const void* arguments, void* /*stream*/) {
-        faults = static_cast<const DequantizeArguments*>(arguments)->faults;
+  EXPECT_CALL(*vendor_, LaunchKernel(Launches(format_.dequantize), _, _))
+      .WillOnce([&](const KernelCall& call, const Launch& /*launch*/, void* /*stream*/) {
+        faults = reinterpret_cast<const DequantizeArguments*>(call.arguments().data())->faults;
         return absl::OkStatus();
       });
   ASSERT_EQ(stream_.BeginCapture(), absl::OkStatus());

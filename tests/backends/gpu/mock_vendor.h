@@ -16,11 +16,9 @@ namespace nybble::gpu {
 // that no test has expectations for are plain functions, which compile much faster.
 class MockVendor : public Vendor {
  public:
-  // Stand-ins for the addresses of kernels.
-  static constexpr char kPack = 0, kDequantize = 0, kProduct = 0, kCopy = 0, kFill = 0, kGemm = 0,
-                        kRead = 0, kGateSums = 0, kNormalize = 0, kNormalizeHeld = 0,
-                        kNormalizeFew = 0, kMerge = 0, kMergeWhole = 0, kCombine = 0, kRouteFew = 0,
-                        kChooseExperts = 0, kSortChoices = 0;
+  // Kernels that differ only in their addresses.
+  template <int kNumber, typename Arguments>
+  static void StandIn(Arguments /*arguments*/) {}
 
   MockVendor() {
     ON_CALL(*this, Allocate).WillByDefault([](std::int64_t bytes, MemoryKind /*kind*/) {
@@ -42,7 +40,7 @@ class MockVendor : public Vendor {
   MOCK_METHOD(absl::Status, SetBytes, (void*, std::uint8_t, std::int64_t, void*), (override));
   MOCK_METHOD(absl::Status, SynchronizeStream, (void*), (override));
   MOCK_METHOD(absl::Status, CallOnHost, (void (*)(void*), void*, void*), (override));
-  MOCK_METHOD(absl::Status, LaunchKernel, (const Launch&, const void*, void*), (override));
+  MOCK_METHOD(absl::Status, LaunchKernel, (const KernelCall&, const Launch&, void*), (override));
   MOCK_METHOD(absl::Status, RunTunedKernel, (const ProductRequest&, std::span<std::byte>, void*),
               (override));
 
@@ -78,12 +76,11 @@ class MockVendor : public Vendor {
   }
   absl::Status LaunchGraph(void* /*graph*/, void* /*stream*/) override { return Done(); }
   CommonKernels common_kernels() const override {
-    return {&kCopy,      &kFill,          &kGemm,          &kRead,       &kGateSums,
-            &kNormalize, &kNormalizeHeld, &kNormalizeFew,  &kMerge,      &kMergeWhole,
-            &kCombine,   &kRouteFew,      &kChooseExperts, &kSortChoices};
+    return {StandIn<0>, StandIn<0>, StandIn<0>, StandIn<0>, StandIn<0>, StandIn<0>, StandIn<1>,
+            StandIn<2>, StandIn<0>, StandIn<1>, StandIn<0>, StandIn<0>, StandIn<1>, StandIn<2>};
   }
   FormatKernels format_kernels(Format /*format*/) const override {
-    return {&kPack, &kDequantize, &kProduct};
+    return {StandIn<0>, StandIn<0>, StandIn<0>};
   }
   AttentionKernels attention_kernels() const override { return {}; }
   std::optional<ProductChoice> ChooseTunedKernel(const ProductRequest& request) const override {

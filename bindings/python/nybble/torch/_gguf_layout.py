@@ -1,4 +1,4 @@
-"""How a GGUF file's names and rows differ from those of the Hugging Face model that it came from."""
+"""How a GGUF file's names and rows differ from those of its Hugging Face model."""
 
 from __future__ import annotations
 

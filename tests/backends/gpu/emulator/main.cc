@@ -3,10 +3,8 @@
 
 #include <gtest/gtest.h>
 
-#include <functional>
-#include <initializer_list>
-#include <map>
 #include <memory>
+#include <vector>
 
 #include "backends/gpu/blas_call.h"
 #include "backends/gpu/float_vendor.h"
@@ -44,30 +42,7 @@ absl::Status RunBlas(const BlasCall& call, bool accumulate) {
 
 class EmulatedVendor final : public FloatVendor<Runtime> {
  public:
-  explicit EmulatedVendor(int wave_lanes) : wave_lanes_(wave_lanes) {
-    for (const Format format : AllFormats()) {
-      const auto [portable, tiles] = TableOf(format);
-      Declare<PackArguments>({portable.pack});
-      Declare<DequantizeArguments>({portable.dequantize});
-      Declare<Product>({portable.product, tiles[0], tiles[1], tiles[2]});
-    }
-    const CommonKernels common = FloatCommonKernels();
-    Declare<CopyArguments>({common.copy});
-    Declare<FillArguments>({common.fill});
-    Declare<GemmArguments>({common.gemm});
-    Declare<ReadArguments>({common.read});
-    Declare<GateArguments>({common.gate_sums});
-    Declare<NormArguments>({common.normalize, common.normalize_held, common.normalize_few});
-    Declare<PairArguments>({common.merge, common.merge_whole});
-    Declare<CombineArguments>({common.combine});
-    Declare<RouteArguments>({common.route_few, common.choose_experts, common.sort_choices});
-    const auto [rope, rope_whole, arg_max, append, spans, merge, check, tensor] =
-        FloatAttentionKernels();
-    Declare<RopeArguments>({rope, rope_whole});
-    Declare<ArgMaxArguments>({arg_max});
-    Declare<AttentionArguments>({append, spans, merge, check});
-    for (const auto& kernels : tensor) Declare<AttentionArguments>({kernels.prompt, kernels.spans});
-  }
+  explicit EmulatedVendor(int wave_lanes) : wave_lanes_(wave_lanes) {}
 
   absl::StatusOr<ThreadState> Enter() override { return ThreadState{}; }
   void Leave(const ThreadState& /*earlier*/) override {}
@@ -83,11 +58,12 @@ class EmulatedVendor final : public FloatVendor<Runtime> {
     return kernels;
   }
 
-  absl::Status LaunchKernel(const Launch& launch, const void* arguments, void* stream) override {
+  absl::Status LaunchKernel(const KernelCall& call, const Launch& launch, void* stream) override {
     const Grid grid = {static_cast<unsigned>(launch.blocks), static_cast<unsigned>(launch.threads),
                        wave_lanes_};
-    return Runtime::Queue(AsStream(stream), [grid, call = binders_.at(launch.kernel)(arguments)] {
-      return RunGrid(grid, call);
+    const std::vector<std::byte> arguments(call.arguments().begin(), call.arguments().end());
+    return Runtime::Queue(AsStream(stream), [=] {
+      return RunGrid(grid, [&] { call.CallOnHost(arguments.data()); });
     });
   }
 
@@ -100,19 +76,7 @@ class EmulatedVendor final : public FloatVendor<Runtime> {
   }
 
  private:
-  // A launch has only addresses, and a call needs their types.
-  template <typename Arguments>
-  void Declare(std::initializer_list<const void*> kernels) {
-    for (const void* kernel : kernels) {
-      binders_[kernel] = [kernel](const void* arguments) {
-        return std::bind_front(reinterpret_cast<void (*)(Arguments)>(const_cast<void*>(kernel)),
-                               *static_cast<const Arguments*>(arguments));
-      };
-    }
-  }
-
   const int wave_lanes_;
-  std::map<const void*, std::function<std::function<void()>(const void* arguments)>> binders_;
 };
 
 }  // namespace
