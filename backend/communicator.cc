@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "backend/contiguous.h"
-#include "backend/operand_checks.h"
+#include "backend/view_checks.h"
 #include "base/status.h"
 #include "base/text.h"
 
@@ -97,7 +97,8 @@ absl::Status Communicator::AllReduce(Stream& stream, const TensorView& from,
                                      const TensorView& to) const {
   const auto run = [&] {
     NYBBLE_RETURN_IF_ERROR(CheckUsable(stream));
-    NYBBLE_RETURN_IF_ERROR(CheckFloats({"from", from}, from.rows, from.columns));
+    NYBBLE_RETURN_IF_ERROR(CheckView({"from", from}));
+    NYBBLE_RETURN_IF_ERROR(CheckFloats({"from", from}));
     NYBBLE_RETURN_IF_ERROR(CheckViews(from, to, 1, 0));
     return from.empty() ? absl::OkStatus() : state_->transport->AllReduce(stream, from, to);
   };

@@ -1,6 +1,8 @@
 #include "nybble/operation.h"
 
+#include <array>
 #include <memory>
+#include <tuple>
 #include <utility>
 
 #include "backend/visit.h"
@@ -27,77 +29,20 @@ std::vector<Weights> Operation::weights() const {
 
 FieldSet Operation::fields() const {
   FieldSet fields;
-  const auto note = [&](Field field, bool is_set) {
-    if (is_set) fields.Insert(field);
-  };
   Visit(*this, [&](const auto& op) {
-    if constexpr (requires { op.precision; }) {
-      note(Field::kNorm, op.norm.has_value());
-      note(Field::kInputScale, op.input_scale.has_value());
-      note(Field::kPrecision, op.precision != Precision::kDefault);
-      note(Field::kBatchInvariant, op.batch_invariant);
-    }
-    if constexpr (requires { op.gating; }) {
-      note(Field::kBias, op.bias.has_value());
-      note(Field::kGating, op.gating != Gating::kNone);
-      note(Field::kActivation, op.activation != Activation::kNone);
-    }
-    if constexpr (requires { op.projections; }) {
-      for (const Projection& each : op.projections) note(Field::kBias, each.bias.has_value());
-    }
-    if constexpr (requires { op.accumulate; }) note(Field::kAccumulate, op.accumulate);
-    if constexpr (requires { op.require_finite; }) note(Field::kRequireFinite, op.require_finite);
-    if constexpr (requires { op.rows; }) note(Field::kRowIds, op.rows.has_value());
-    if constexpr (requires { op.expert_places; }) {
-      note(Field::kExpertPlaces, op.expert_places.has_value());
-      note(Field::kRowIds, op.source_rows.has_value() || op.destination_rows.has_value());
-    }
+    ForEachMember(op, [&](const auto& member, const auto& /*value*/) {
+      if (member.field) fields.Insert(*member.field);
+    });
   });
   return fields;
 }
 
 std::string_view OperationName(OperationKind kind) {
-  switch (kind) {
-    case OperationKind::kLinear:
-      return "Linear";
-    case OperationKind::kGroupedLinear:
-      return "GroupedLinear";
-    case OperationKind::kGemm:
-      return "Gemm";
-    case OperationKind::kDequantize:
-      return "Dequantize";
-    case OperationKind::kCopy:
-      return "Copy";
-    case OperationKind::kFill:
-      return "Fill";
-    case OperationKind::kUpload:
-      return "Upload";
-    case OperationKind::kDownload:
-      return "Download";
-    case OperationKind::kHostFunction:
-      return "HostFunction";
-    case OperationKind::kMultiLinear:
-      return "MultiLinear";
-    case OperationKind::kRoute:
-      return "Route";
-    case OperationKind::kSortByExpert:
-      return "SortByExpert";
-    case OperationKind::kCombine:
-      return "Combine";
-    case OperationKind::kRmsNorm:
-      return "RmsNorm";
-    case OperationKind::kGatedActivation:
-      return "GatedActivation";
-    case OperationKind::kAdd:
-      return "Add";
-    case OperationKind::kRope:
-      return "Rope";
-    case OperationKind::kAttention:
-      return "Attention";
-    case OperationKind::kArgMax:
-      return "ArgMax";
-  }
-  return "unknown";
+  static constexpr auto kNames = []<typename... Op>(std::tuple<Op...>* /*all*/) {
+    return std::array{kTable<Op>.name...};
+  }(static_cast<AllOperations*>(nullptr));
+  const auto index = static_cast<std::size_t>(kind);
+  return index < kNames.size() ? kNames[index] : "unknown";
 }
 
 }  // namespace nybble

@@ -1,67 +1,79 @@
+// Generic code's way into an operation: its struct, and the members that its table lists.
+
 #ifndef NYBBLE_BACKEND_VISIT_H_
 #define NYBBLE_BACKEND_VISIT_H_
 
+#include <cstddef>
+#include <optional>
+#include <string_view>
+#include <tuple>
+#include <type_traits>
+
 #include "nybble/operation.h"
 #include "nybble/operations.h"
+#include "nybble/table.h"
 
 namespace nybble {
 
 // Calls `visitor` with the operation's own struct.
-template <typename Visitor>
-decltype(auto) Visit(const Operation& operation, Visitor&& visitor) {
-  switch (operation.kind()) {
-    case OperationKind::kLinear:
-      return visitor(*operation.As<Linear>());
-    case OperationKind::kGroupedLinear:
-      return visitor(*operation.As<GroupedLinear>());
-    case OperationKind::kGemm:
-      return visitor(*operation.As<Gemm>());
-    case OperationKind::kDequantize:
-      return visitor(*operation.As<Dequantize>());
-    case OperationKind::kCopy:
-      return visitor(*operation.As<Copy>());
-    case OperationKind::kFill:
-      return visitor(*operation.As<Fill>());
-    case OperationKind::kUpload:
-      return visitor(*operation.As<Upload>());
-    case OperationKind::kDownload:
-      return visitor(*operation.As<Download>());
-    case OperationKind::kMultiLinear:
-      return visitor(*operation.As<MultiLinear>());
-    case OperationKind::kRoute:
-      return visitor(*operation.As<Route>());
-    case OperationKind::kSortByExpert:
-      return visitor(*operation.As<SortByExpert>());
-    case OperationKind::kCombine:
-      return visitor(*operation.As<Combine>());
-    case OperationKind::kRmsNorm:
-      return visitor(*operation.As<RmsNorm>());
-    case OperationKind::kGatedActivation:
-      return visitor(*operation.As<GatedActivation>());
-    case OperationKind::kAdd:
-      return visitor(*operation.As<Add>());
-    case OperationKind::kRope:
-      return visitor(*operation.As<Rope>());
-    case OperationKind::kAttention:
-      return visitor(*operation.As<Attention>());
-    case OperationKind::kArgMax:
-      return visitor(*operation.As<ArgMax>());
-    case OperationKind::kHostFunction:
-      break;
+template <std::size_t kIndex = 0, typename Visitor>
+decltype(auto) Visit(const Operation& operation, const Visitor& visitor) {
+  using Op = std::tuple_element_t<kIndex, AllOperations>;
+  static_assert(static_cast<std::size_t>(Op::kKind) == kIndex && HasTable<Op>);
+  if constexpr (kIndex + 1 < std::tuple_size_v<AllOperations>) {
+    if (operation.kind() != Op::kKind) return Visit<kIndex + 1>(operation, visitor);
   }
-  return visitor(*operation.As<HostFunction>());
+  return visitor(*operation.As<Op>());
 }
 
-// Calls `visit` with each `Weights` that an operation's struct, which may be const, makes use of.
+// Whether an optional member differs from its default.
+template <typename T>
+bool IsSet(const T& value) {
+  if constexpr (requires { value.has_value(); }) {
+    return value.has_value();
+  } else if constexpr (std::is_enum_v<T> || std::is_arithmetic_v<T> || std::is_same_v<T, Weights>) {
+    return value != T{};
+  } else {
+    return true;
+  }
+}
+
+// Calls `visit(member, value)` for each member of a struct, which may be const, and of the structs
+// in it. It opens optionals and lists, and skips an optional member that is not set.
+template <typename Struct, typename Visitor>
+void ForEachMember(Struct& object, const Visitor& visit) {
+  kTable<std::remove_const_t<Struct>>.ForEach(object, [&](const auto& member, auto& value) {
+    const auto open = [&]<typename T>(T& part) {
+      visit(member, part);
+      if constexpr (HasTable<T>) ForEachMember(part, visit);
+    };
+    if (member.field && !IsSet(value)) return;
+    if constexpr (requires { value.has_value(); }) {
+      if (value) open(*value);
+    } else if constexpr (requires { value.capacity(); }) {
+      for (auto& part : value) open(part);
+    } else {
+      open(value);
+    }
+  });
+}
+
+// Calls `visit(name, view, role)`.
+template <typename Op, typename Visitor>
+void ForEachView(Op& op, const Visitor& visit) {
+  ForEachMember(op, [&]<typename T>(const auto& member, T& value) {
+    if constexpr (std::is_same_v<const T, const TensorView>) {
+      const bool is_in_norm = std::is_same_v<decltype(member.pointer), TensorView Normalization::*>;
+      visit(is_in_norm ? "norm.weight" : member.name, value, member.role);
+    }
+  });
+}
+
 template <typename Op, typename Visitor>
 void ForEachWeights(Op& op, const Visitor& visit) {
-  if constexpr (requires { op.weights.info(); }) visit(op.weights);
-  if constexpr (requires { op.gating; }) {
-    if (op.gating == Gating::kMatrix) visit(op.gate);
-  }
-  if constexpr (requires { op.projections; }) {
-    for (auto& projection : op.projections) visit(projection.weights);
-  }
+  ForEachMember(op, [&]<typename T>(const auto& /*member*/, T& value) {
+    if constexpr (std::is_same_v<const T, const Weights>) visit(value);
+  });
 }
 
 }  // namespace nybble

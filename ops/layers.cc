@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "backend/operand_checks.h"
+#include "backend/view_checks.h"
 #include "base/status.h"
 #include "ops/layer_steps.h"
 
@@ -14,7 +14,8 @@ absl::Status CheckSizes(const GatedMlp& layer) {
   if (layer.up.empty() || layer.down.empty()) {
     return InvalidArgument("%s is an empty handle", layer.up.empty() ? "up" : "down");
   }
-  return CheckFloats({"x", layer.x}, layer.x.rows, layer.x.columns);
+  NYBBLE_RETURN_IF_ERROR(CheckView({"x", layer.x}));
+  return CheckFloats({"x", layer.x});
 }
 
 // Between the products, values may be far larger or smaller than x and y. f16 lacks the range.

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <mutex>
 #include <numeric>
+#include <optional>
 #include <system_error>
 #include <thread>
 #include <utility>
@@ -19,30 +20,26 @@ namespace {
 // Enough to overlap reading, copying and packing, and few enough to keep host memory small.
 constexpr unsigned kDefaultThreads = 8;
 
-absl::StatusOr<WeightsSource> PartToPack(const ModelFile& model, const std::string& name,
-                                         const ShardChooser& choose) {
-  NYBBLE_ASSIGN_OR_RETURN(WeightsSource whole, model.Source(name));
-  if (!choose) return whole;
-  return choose(whole);
-}
+struct Tensor {
+  std::string name;
+  std::int64_t bytes;
+  std::optional<WeightsSource> source;  // Dropped once it is packed, with what it has buffered.
+};
 
 class Loader {
  public:
-  Loader(ComputeBackend& backend, const ModelFile& model, const LoadOptions& options,
-         const ShardChooser& choose, std::vector<const TensorInfo*> tensors)
+  Loader(ComputeBackend& backend, const LoadOptions& options, std::vector<Tensor> tensors)
       : backend_(backend),
-        model_(model),
         options_(options),
-        choose_(choose),
         tensors_(std::move(tensors)),
         waiting_(tensors_.size()),
         packed_(tensors_.size()) {
     std::iota(waiting_.begin(), waiting_.end(), 0);
     // The largest go first, so that no thread is left alone with one at the end.
-    std::ranges::sort(waiting_, {}, [&](std::size_t i) { return tensors_[i]->bytes; });
+    std::ranges::sort(waiting_, {}, [&](std::size_t i) { return tensors_[i].bytes; });
     finished_.reserve(tensors_.size());
     progress_.tensors_total = std::ssize(tensors_);
-    for (const TensorInfo* tensor : tensors_) progress_.bytes_total += tensor->bytes;
+    for (const Tensor& tensor : tensors_) progress_.bytes_total += tensor.bytes;
   }
 
   Loader(const Loader&) = delete;
@@ -61,7 +58,7 @@ class Loader {
     PackNext();
     if (threads > 1) StartWorkers(std::min<std::size_t>(threads, waiting_.size()));
     while (progress_.tensors_done < progress_.tensors_total) {
-      NYBBLE_ASSIGN_OR_RETURN(const TensorInfo* tensor, WaitForNext());
+      NYBBLE_ASSIGN_OR_RETURN(const Tensor* tensor, WaitForNext());
       progress_.tensor = tensor->name;
       progress_.bytes_done += tensor->bytes;
       ++progress_.tensors_done;
@@ -97,21 +94,21 @@ class Loader {
     const absl::Status status = CatchOutOfMemory([&] { return Pack(index); });
     lock.lock();
     status_.Update(status);
-    finished_.push_back(tensors_[index]);
+    finished_.push_back(&tensors_[index]);
     changed_.notify_one();
     return true;
   }
 
   absl::Status Pack(std::size_t index) {
-    const std::string& name = tensors_[index]->name;
-    NYBBLE_ASSIGN_OR_RETURN(const WeightsSource source, PartToPack(model_, name, choose_));
+    const std::string& name = tensors_[index].name;
+    const WeightsSource source = *std::exchange(tensors_[index].source, std::nullopt);
     absl::StatusOr<Weights> weights = backend_.Pack(source.Named(options_.name_prefix + name));
     if (!weights.ok()) return WithContext("tensor " + Quoted(name), weights.status());
     packed_[index] = *std::move(weights);
     return absl::OkStatus();
   }
 
-  absl::StatusOr<const TensorInfo*> WaitForNext() {
+  absl::StatusOr<const Tensor*> WaitForNext() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return std::ssize(finished_) > progress_.tensors_done; });
     NYBBLE_RETURN_IF_ERROR(status_);
@@ -119,27 +116,33 @@ class Loader {
   }
 
   ComputeBackend& backend_;
-  const ModelFile& model_;
   const LoadOptions& options_;
-  const ShardChooser& choose_;
-  const std::vector<const TensorInfo*> tensors_;
+  std::vector<Tensor> tensors_;
   LoadProgress progress_;
   std::vector<std::thread> workers_;
 
   std::mutex mutex_;                  // Guards the next three.
   std::vector<std::size_t> waiting_;  // The last is the next.
-  std::vector<const TensorInfo*> finished_;
+  std::vector<const Tensor*> finished_;
   absl::Status status_;
   std::condition_variable changed_;
 
   std::vector<Weights> packed_;  // Each is written by the thread that took it.
 };
 
-// So that the last tensor's refusal does not come after gigabytes of work.
-absl::Status CheckLoadable(const ComputeBackend& backend, const ModelFile& model,
-                           const TensorInfo& tensor, const ShardChooser& choose) {
-  NYBBLE_ASSIGN_OR_RETURN(const WeightsSource source, PartToPack(model, tensor.name, choose));
-  return WithContext("tensor " + Quoted(tensor.name), backend.Supports(source.info()));
+absl::StatusOr<std::vector<Weights>> PackTensors(ComputeBackend& backend,
+                                                 std::vector<Tensor> tensors,
+                                                 const LoadOptions& options) {
+  if (options.threads < 0) return InvalidArgument("a load cannot have %d threads", options.threads);
+  // So that the last tensor's refusal does not come after gigabytes of work.
+  for (const Tensor& tensor : tensors) {
+    const absl::Status status = backend.Supports(tensor.source->info());
+    if (!status.ok()) return WithContext("tensor " + Quoted(tensor.name), status);
+  }
+  const auto usual =
+      static_cast<int>(std::min(kDefaultThreads, std::thread::hardware_concurrency()));
+  return Loader(backend, options, std::move(tensors))
+      .Run(options.threads != 0 ? options.threads : usual);
 }
 
 }  // namespace
@@ -148,28 +151,45 @@ bool HoldsWeights(const TensorInfo& tensor) {
   return std::ranges::count(tensor.shape, 0) == 0 && tensor.type != "I64" && tensor.type != "BOOL";
 }
 
-absl::StatusOr<std::vector<Weights>> PackModel(ComputeBackend& backend, const ModelFile& model,
-                                               const LoadOptions& options,
-                                               const ShardChooser& choose) {
-  if (options.threads < 0) return InvalidArgument("a load cannot have %d threads", options.threads);
-  const int threads =
-      options.threads != 0
-          ? options.threads
-          : static_cast<int>(std::min(kDefaultThreads, std::thread::hardware_concurrency()));
+absl::StatusOr<std::vector<Weights>> PackSources(ComputeBackend& backend,
+                                                 std::vector<WeightsSource> sources,
+                                                 const LoadOptions& options) {
+  return CatchOutOfMemory([&] {
+    std::vector<Tensor> tensors;
+    tensors.reserve(sources.size());
+    for (WeightsSource& source : sources) {
+      tensors.push_back(
+          {source.name(), source.info().rows() * RowBytes(source.info()), std::move(source)});
+    }
+    return PackTensors(backend, std::move(tensors), options);
+  });
+}
+
+absl::StatusOr<std::vector<Weights>> PackShards(ComputeBackend& backend, const ModelFile& model,
+                                                const LoadOptions& options,
+                                                const ShardChooser& choose) {
   return CatchOutOfMemory([&]() -> absl::StatusOr<std::vector<Weights>> {
-    std::vector<const TensorInfo*> tensors;
+    std::vector<Tensor> tensors;
     for (const TensorInfo& tensor : model.tensors()) {
       if (!(options.filter ? options.filter(tensor) : HoldsWeights(tensor))) continue;
-      NYBBLE_RETURN_IF_ERROR(CheckLoadable(backend, model, tensor, choose));
-      tensors.push_back(&tensor);
+      NYBBLE_ASSIGN_OR_RETURN(WeightsSource source, model.Source(tensor.name));
+      if (choose) {
+        NYBBLE_ASSIGN_OR_RETURN(source, choose(source));
+      }
+      tensors.push_back({tensor.name, tensor.bytes, std::move(source)});
     }
-    return Loader(backend, model, options, choose, std::move(tensors)).Run(threads);
+    return PackTensors(backend, std::move(tensors), options);
   });
+}
+
+absl::StatusOr<std::vector<Weights>> PackModel(ComputeBackend& backend, const ModelFile& model,
+                                               const LoadOptions& options) {
+  return PackShards(backend, model, options, {});
 }
 
 absl::StatusOr<std::vector<Weights>> LoadModel(ComputeBackend& backend, const ModelFile& model,
                                                const LoadOptions& options) {
-  NYBBLE_ASSIGN_OR_RETURN(std::vector<Weights> weights, PackModel(backend, model, options, {}));
+  NYBBLE_ASSIGN_OR_RETURN(std::vector<Weights> weights, PackModel(backend, model, options));
   NYBBLE_RETURN_IF_ERROR(backend.CacheWeights(weights));
   return weights;
 }

@@ -9,10 +9,10 @@
 
 namespace nybble {
 
-// `LoadModel` but for the caching. An empty `choose` takes each tensor whole.
-absl::StatusOr<std::vector<Weights>> PackModel(ComputeBackend& backend, const ModelFile& model,
-                                               const LoadOptions& options,
-                                               const ShardChooser& choose);
+// `PackModel` for a part of each tensor. An empty `choose` takes them whole.
+absl::StatusOr<std::vector<Weights>> PackShards(ComputeBackend& backend, const ModelFile& model,
+                                                const LoadOptions& options,
+                                                const ShardChooser& choose);
 
 }  // namespace nybble
 

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "backend/contiguous.h"
-#include "backend/operand_checks.h"
+#include "backend/view_checks.h"
 #include "base/arithmetic.h"
 #include "base/status.h"
 #include "ops/layer_steps.h"
@@ -15,7 +15,14 @@ namespace {
 // What sizing the workspace relies on, and every rank can check alike.
 absl::Status CheckCommon(const Communicator& communicator, const TensorView& y) {
   if (communicator.ranks() == 0) return communicator.Health();
-  return CheckFloatOutput({"y", y}, y.rows, y.columns);
+  NYBBLE_RETURN_IF_ERROR(CheckView({"y", y}));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"y", y}));
+  return CheckWritable({"y", y});
+}
+
+absl::Status CheckBias(const TensorView& bias, const TensorView& y) {
+  NYBBLE_RETURN_IF_ERROR(CheckView({"bias", bias}));
+  return CheckFloats({"bias", bias}, 1, y.columns);
 }
 
 // A block of rows for each rank.
@@ -105,7 +112,7 @@ absl::Status AddParallelSteps(const ColumnParallelLinear& layer, Steps& steps) {
   linear.y = parts.Of(communicator.rank(), own.count);
   linear.accumulate = false;
   if (linear.bias) {
-    NYBBLE_RETURN_IF_ERROR(CheckFloats({"bias", *linear.bias}, 1, y.columns));
+    NYBBLE_RETURN_IF_ERROR(CheckBias(*linear.bias, y));
     linear.bias = linear.bias->Columns(own.first, own.count);
   }
   steps.Add("this rank's outputs", linear);
@@ -122,7 +129,7 @@ absl::Status AddParallelSteps(const RowParallelLinear& layer, Steps& steps) {
   if (whole.norm || whole.activation != Activation::kNone || whole.gating != Gating::kNone) {
     return InvalidArgument("a row-parallel product cannot have a norm, an activation or gating");
   }
-  if (whole.bias) NYBBLE_RETURN_IF_ERROR(CheckFloats({"bias", *whole.bias}, 1, whole.y.columns));
+  if (whole.bias) NYBBLE_RETURN_IF_ERROR(CheckBias(*whole.bias, whole.y));
   return AddSummed(layer.communicator, layer.sum_type, whole, steps, [&](Linear linear) {
     if (layer.communicator.rank() != 0) linear.bias.reset();
     steps.Add("this rank's inputs", linear);
@@ -176,7 +183,7 @@ absl::StatusOr<std::vector<Weights>> LoadShards(ComputeBackend& backend,
                                                 const LoadOptions& options) {
   NYBBLE_RETURN_IF_ERROR(communicator.Health());
   absl::StatusOr<std::vector<Weights>> weights =
-      model.ok() ? PackModel(backend, *model, options, choose) : model.status();
+      model.ok() ? PackShards(backend, *model, options, choose) : model.status();
   NYBBLE_RETURN_IF_ERROR(communicator.Agree(weights.status()));
   // This can fail only for want of host memory, but then too no rank may go on alone.
   NYBBLE_RETURN_IF_ERROR(communicator.Agree(backend.CacheWeights(*weights)));

@@ -34,7 +34,9 @@ class Executor {
     return IdStatus(Multiply(Product::Of(op).value_or(Product()), choice_, scratch_, threads_));
   }
 
-  template <OneOf<RmsNorm, GatedActivation, Add, Combine, Rope, ArgMax> Op>
+  // Most operations need no scratch and cannot fail.
+  template <typename Op>
+    requires requires(Op op, Kernels kernels, ThreadPool threads) { Compute(op, kernels, threads); }
   absl::Status operator()(const Op& op) const {
     Compute(op, kernels_, threads_);
     return absl::OkStatus();

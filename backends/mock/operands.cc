@@ -16,97 +16,6 @@ namespace {
 constexpr bool kRead = false;
 constexpr bool kWritten = true;
 
-// Calls `visit(name, view, written)` for each view of an operation, which may be const.
-template <typename Op, typename Visitor>
-void ForEachView(Op& op, const Visitor& visit) {
-  const auto optional_input = [&](std::string_view name, auto& view) {
-    if (view) visit(name, *view, kRead);
-  };
-  constexpr OperationKind kKind = Op::kKind;
-  if constexpr (requires { op.norm; }) {
-    visit("x", op.x, kRead);
-    if constexpr (kKind == OperationKind::kMultiLinear) {
-      for (auto& projection : op.projections) {
-        visit("y", projection.y, kWritten);
-        optional_input("bias", projection.bias);
-      }
-    } else {
-      visit("y", op.y, kWritten);
-      optional_input("bias", op.bias);
-    }
-    if (op.norm) visit("norm.weight", op.norm->weight, kRead);
-    optional_input("input_scale", op.input_scale);
-    if constexpr (kKind == OperationKind::kGroupedLinear) {
-      visit("offsets", op.offsets, kRead);
-      optional_input("source_rows", op.source_rows);
-      optional_input("destination_rows", op.destination_rows);
-      optional_input("expert_places", op.expert_places);
-    }
-  } else if constexpr (kKind == OperationKind::kRoute || kKind == OperationKind::kSortByExpert) {
-    if constexpr (kKind == OperationKind::kRoute) {
-      visit("logits", op.logits, kRead);
-      visit("weights", op.weights, kWritten);
-      if (op.experts) visit("experts", *op.experts, kWritten);
-    } else {
-      visit("experts", op.experts, kRead);
-    }
-    visit("offsets", op.offsets, kWritten);
-    visit("source_rows", op.source_rows, kWritten);
-    visit("destination_rows", op.destination_rows, kWritten);
-  } else if constexpr (kKind == OperationKind::kCombine) {
-    visit("x", op.x, kRead);
-    visit("weights", op.weights, kRead);
-    visit("y", op.y, kWritten);
-  } else if constexpr (kKind == OperationKind::kRmsNorm) {
-    visit("x", op.x, kRead);
-    visit("weight", op.weight, kRead);
-    visit("y", op.y, kWritten);
-    if (op.residual) visit("residual", *op.residual, kWritten);
-  } else if constexpr (kKind == OperationKind::kGatedActivation) {
-    visit("gate", op.gate, kRead);
-    optional_input("up", op.up);
-    visit("y", op.y, kWritten);
-  } else if constexpr (kKind == OperationKind::kAdd) {
-    visit("a", op.a, kRead);
-    visit("b", op.b, kRead);
-    visit("y", op.y, kWritten);
-  } else if constexpr (kKind == OperationKind::kRope) {
-    visit("x", op.x, kRead);
-    visit("y", op.y, kWritten);
-    visit("positions", op.positions, kRead);
-    optional_input("divisors", op.divisors);
-    if (op.head_norm) visit("head_norm.weight", op.head_norm->weight, kRead);
-  } else if constexpr (kKind == OperationKind::kAttention) {
-    visit("q", op.q, kRead);
-    visit("k", op.k, kRead);
-    visit("v", op.v, kRead);
-    visit("y", op.y, kWritten);
-    visit("start", op.start, kRead);
-    visit("key_cache", op.key_cache, kWritten);
-    visit("value_cache", op.value_cache, kWritten);
-  } else if constexpr (kKind == OperationKind::kArgMax) {
-    visit("x", op.x, kRead);
-    visit("ids", op.ids, kWritten);
-  } else if constexpr (kKind == OperationKind::kGemm) {
-    visit("a", op.a, kRead);
-    visit("b", op.b, kRead);
-    visit("c", op.c, kWritten);
-  } else if constexpr (kKind == OperationKind::kDequantize) {
-    visit("y", op.y, kWritten);
-    optional_input("rows", op.rows);
-  } else if constexpr (kKind == OperationKind::kCopy) {
-    visit("from", op.from, kRead);
-    visit("to", op.to, kWritten);
-  } else if constexpr (kKind == OperationKind::kFill) {
-    visit("to", op.to, kWritten);
-  } else if constexpr (kKind == OperationKind::kHostFunction) {
-    for (auto& view : op.views) visit("view", view, kWritten);
-  } else {
-    static_assert(kKind == OperationKind::kUpload || kKind == OperationKind::kDownload,
-                  "list the views of a new operation here");
-  }
-}
-
 std::string DescribeWeights(const Weights& weights) {
   const WeightsInfo& info = weights.info();
   return absl::StrFormat("weights \"%s\" %s %s%dx%d", weights.name(), FormatName(info.format),
@@ -146,8 +55,8 @@ std::vector<Operand> OperandsOf(const Operation& operation) {
     operands[1].on_host = true;
   }
   Visit(operation, [&](const auto& op) {
-    ForEachView(op, [&](std::string_view name, const TensorView& view, bool written) {
-      operands.push_back({name, view, written});
+    ForEachView(op, [&](std::string_view name, const TensorView& view, Role role) {
+      operands.push_back({name, view, IsWritten(role)});
     });
   });
   std::erase_if(operands, [](const Operand& operand) { return operand.view.empty(); });
@@ -166,7 +75,7 @@ Weights Relocate(const Weights& weights, const AddressMap& map,
 Operation Relocate(const Operation& operation, const AddressMap& map,
                    const std::shared_ptr<Device>& device) {
   return Visit(operation, [&]<typename Op>(Op op) {
-    ForEachView(op, [&](std::string_view, TensorView& view, bool) { view.data = map(view.data); });
+    ForEachView(op, [&](std::string_view, TensorView& view, Role) { view.data = map(view.data); });
     ForEachWeights(op, [&](Weights& weights) { weights = Relocate(weights, map, device); });
     if constexpr (requires { op.precision; }) op.precision = Precision::kHigh;
     if constexpr (std::is_same_v<Op, Upload>) op.to = map(op.to);
@@ -198,7 +107,7 @@ std::string ToString(const Operation& operation) {
   for (const Weights& weights : operation.weights())
     parts.push_back(mock::DescribeWeights(weights));
   Visit(operation, [&](const auto& op) {
-    mock::ForEachView(op, [&](std::string_view name, const TensorView& view, bool) {
+    ForEachView(op, [&](std::string_view name, const TensorView& view, Role) {
       parts.push_back(
           absl::StrFormat("%s %s[%dx%d]", name, DTypeName(view.dtype), view.rows, view.columns));
     });

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "absl/container/flat_hash_map.h"
-#include "backend/operand_checks.h"
+#include "backend/view_checks.h"
 #include "backends/cpu/views.h"
 #include "base/status.h"
 

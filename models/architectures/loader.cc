@@ -1,26 +1,19 @@
 #include "models/architectures/loader.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cstddef>
-#include <future>
-#include <thread>
 
 #include "base/status.h"
 #include "base/text.h"
+#include "nybble/load_model.h"
 
 namespace nybble::models {
 namespace {
-
-// Enough to overlap reading, copying and packing.
-constexpr unsigned kMostThreads = 8;
 
 std::string ShapeText(std::int64_t experts, std::int64_t rows, std::int64_t columns) {
   return (experts != 1 ? absl::StrFormat("%d x ", experts) : "") +
          absl::StrFormat("%d x %d", rows, columns);
 }
-
-std::string Context(const WeightsSource& source) { return "tensor " + Quoted(source.name()); }
 
 }  // namespace
 
@@ -45,7 +38,8 @@ absl::StatusOr<std::vector<float>> Loader::TakeFloats(const std::string& name, s
 }
 
 void Loader::PackLater(WeightsSource source, Weights* target) {
-  matrices_.emplace_back(std::move(source), target);
+  matrices_.push_back(std::move(source));
+  matrix_targets_.push_back(target);
 }
 
 void Loader::UploadLater(std::vector<float> values, TensorView* target) {
@@ -57,37 +51,14 @@ absl::StatusOr<Buffer> Loader::Finish(const ProgressFunction& progress) {
     return Unimplemented("tensor %s has no place in the model's architecture",
                          Quoted(untaken_.begin()->first));
   }
-  for (const auto& [source, target] : matrices_) {
-    NYBBLE_RETURN_IF_ERROR(WithContext(Context(source), backend_.Supports(source.info())));
-  }
-  NYBBLE_RETURN_IF_ERROR(PackMatrices(progress));
-  return UploadVectors();
-}
-
-absl::Status Loader::PackMatrices(const ProgressFunction& progress) {
-  const std::int64_t count = std::ssize(matrices_);
-  std::atomic<std::int64_t> next = 0;
-  const auto pack = [&](const ProgressFunction& report) {
-    for (std::int64_t index = next++; index < count; index = next++) {
-      if (report) report(index, count);
-      const auto& [source, target] = matrices_[index];
-      absl::StatusOr<Weights> weights = backend_.Pack(source);
-      if (!weights.ok()) {
-        next = count;
-        return WithContext(Context(source), weights.status());
-      }
-      *target = *std::move(weights);
-    }
-    return absl::OkStatus();
+  const auto report = [&](const LoadProgress& so_far) {
+    if (progress) progress(so_far.tensors_done, so_far.tensors_total);
+    return true;
   };
-  std::vector<std::future<absl::Status>> helpers;
-  for (unsigned i = 1; i < std::min(kMostThreads, std::thread::hardware_concurrency()); ++i) {
-    // With both policies, a thread that the system refuses is no failure.
-    helpers.push_back(std::async(std::launch::async | std::launch::deferred, pack, nullptr));
-  }
-  absl::Status status = pack(progress);
-  for (std::future<absl::Status>& helper : helpers) status.Update(helper.get());
-  return status;
+  NYBBLE_ASSIGN_OR_RETURN(const std::vector<Weights> packed,
+                          PackSources(backend_, std::move(matrices_), {.progress = report}));
+  for (std::size_t i = 0; i < packed.size(); ++i) *matrix_targets_[i] = packed[i];
+  return UploadVectors();
 }
 
 absl::StatusOr<Buffer> Loader::UploadVectors() {
@@ -111,7 +82,18 @@ absl::StatusOr<Buffer> Loader::UploadVectors() {
   return buffer;
 }
 
+bool CanJoinRows(const WeightsSource& first, const WeightsSource& second) {
+  WeightsInfo info = first.info();
+  info.outputs = second.info().outputs;
+  return info == second.info() && info.experts == 1 &&
+         std::ranges::equal(first.input_order(), second.input_order());
+}
+
 absl::StatusOr<WeightsSource> JoinRows(const WeightsSource& first, const WeightsSource& second) {
+  if (!CanJoinRows(first, second)) {
+    return InvalidArgument("%s and %s have unlike rows", Quoted(first.name()),
+                           Quoted(second.name()));
+  }
   WeightsInfo info = first.info();
   const std::int64_t seam = info.outputs;
   info.outputs += second.info().outputs;
@@ -122,7 +104,9 @@ absl::StatusOr<WeightsSource> JoinRows(const WeightsSource& first, const Weights
     if (before_seam == std::ssize(bytes)) return absl::OkStatus();
     return second.ReadRows(std::max(row, seam) - seam, bytes.subspan(before_seam));
   };
-  NYBBLE_ASSIGN_OR_RETURN(const WeightsSource joined, WeightsSource::FromReader(info, read));
+  const std::span order = first.input_order();
+  NYBBLE_ASSIGN_OR_RETURN(const WeightsSource joined,
+                          WeightsSource::FromReader(info, read, {order.begin(), order.end()}));
   return joined.Named(first.name() + " + " + second.name());
 }
 

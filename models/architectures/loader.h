@@ -39,16 +39,18 @@ class Loader {
   absl::StatusOr<Buffer> Finish(const ProgressFunction& progress);
 
  private:
-  absl::Status PackMatrices(const ProgressFunction& progress);
   absl::StatusOr<Buffer> UploadVectors();
 
   ComputeBackend& backend_;
   std::map<std::string, WeightsSource> untaken_;
-  std::vector<std::pair<WeightsSource, Weights*>> matrices_;
+  std::vector<WeightsSource> matrices_;
+  std::vector<Weights*> matrix_targets_;
   std::vector<std::pair<std::vector<float>, TensorView*>> vectors_;
 };
 
-// The rows of one matrix and then of another, of the same format and inputs.
+// Whether their rows are alike: in format, grouping, inputs and order of inputs.
+bool CanJoinRows(const WeightsSource& first, const WeightsSource& second);
+// The rows of one matrix and then of another.
 absl::StatusOr<WeightsSource> JoinRows(const WeightsSource& first, const WeightsSource& second);
 
 }  // namespace nybble::models

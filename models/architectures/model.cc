@@ -99,7 +99,7 @@ class Builder {
                                      {"attn_k", config_.key_width()},
                                      {"attn_v", config_.key_width()}}) {
       NYBBLE_ASSIGN_OR_RETURN(HostMatrix part, Take(block + name, rows, config_.width));
-      if (parts.empty() || parts.back().weights.info().format != part.weights.info().format ||
+      if (parts.empty() || !CanJoinRows(parts.back().weights, part.weights) ||
           parts.back().bias.empty() != part.bias.empty()) {
         parts.push_back(std::move(part));
         continue;

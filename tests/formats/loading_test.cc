@@ -112,6 +112,16 @@ TEST_P(Loading, ReportsProgressOnTheCallingThread) {
   }
 }
 
+TEST_P(Loading, CanLeaveTheCacheAlone) {
+  ASSERT_OK_AND_ASSIGN(const ModelFile model, ModelFile::Open(Fixture("types.gguf")));
+  EXPECT_EQ(PackModel(*backend_, model).value().size(), model.tensors().size());
+  ASSERT_OK_AND_ASSIGN(const std::vector<Weights> two,
+                       PackSources(*backend_, {*model.Source("Q8_0"), *model.Source("Q4_K")}));
+  EXPECT_EQ(two.at(0).name(), "Q8_0");
+  EXPECT_EQ(two.at(1).info().format, Format::kQ4_K);
+  EXPECT_EQ(backend_->CachedWeightCount(), 0);
+}
+
 TEST_P(Loading, IsAllOrNothing) {
   const TempFolder folder;
   const std::string path = folder.Write("model.gguf", ReadFile(Fixture("types.gguf")));

@@ -16,6 +16,7 @@
 #include "models/engine/perplexity.h"
 #include "nybble/registry.h"
 #include "nybble/testing/mock_control.h"
+#include "nybble/testing/random_weights.h"
 #include "tests/models/loaded_model.h"
 #include "tests/support/status_matchers.h"
 
@@ -287,6 +288,17 @@ TEST(RandomLlama3, HasThePublishedSize) {
     parameters += source.info().outputs * source.info().inputs;
   }
   EXPECT_EQ(parameters, 8'030'261'248);
+}
+
+TEST(JoinRows, KeepsActOrderAndRefusesAnother) {
+  const WeightsInfo info = {Format::kInt4, 2, 64, 1, {.size = 32}, 64};
+  const WeightsSource source = RandomWeights(info).value();
+  std::vector<float> rows(128), joined(128);
+  ASSERT_OK(source.DecodeRows(0, rows));
+  ASSERT_OK(models::JoinRows(source, source).value().DecodeRows(2, joined));
+  EXPECT_EQ(joined, rows);
+  EXPECT_THAT(models::JoinRows(source, RandomWeights(info, {.seed = 9}).value()),
+              StatusIs(StatusCode::kInvalidArgument, "unlike"));
 }
 
 TEST(JoinRows, ReadsAcrossTheSeam) {

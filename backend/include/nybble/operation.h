@@ -10,25 +10,9 @@
 
 #include "nybble/export.h"
 #include "nybble/operations.h"
+#include "nybble/table.h"
 
 namespace nybble {
-
-// Optional fields that a backend may lack. It declares those that it honours, and an operation that
-// sets any other is refused before the backend sees it. A field with no entry here comes with its
-// operation.
-enum class Field : std::uint8_t {
-  kInputScale,
-  kBias,
-  kActivation,
-  kAccumulate,
-  kPrecision,
-  kBatchInvariant,
-  kRowIds,  // `Dequantize::rows`, and `GroupedLinear`'s source and destination rows.
-  kNorm,
-  kGating,  // Both kinds.
-  kExpertPlaces,
-  kRequireFinite,
-};
 
 class FieldSet {
  public:

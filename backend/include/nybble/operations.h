@@ -1,6 +1,6 @@
 // The operations that a `Stream` runs. Unless one says otherwise, its views are f32, f16 or bf16 in
 // any mixture and with any strides, and its output must not overlap its inputs. An output with no
-// rows makes it a no-op.
+// rows makes it a no-op. The table after each struct is for generic code: see <nybble/table.h>.
 
 #ifndef NYBBLE_OPERATIONS_H_
 #define NYBBLE_OPERATIONS_H_
@@ -10,9 +10,11 @@
 #include <functional>
 #include <optional>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "nybble/activation.h"
+#include "nybble/table.h"
 #include "nybble/tensor_view.h"
 #include "nybble/weights.h"
 
@@ -52,6 +54,12 @@ struct Normalization {
   TensorView weight = {};  // [1, K]
   float epsilon = 1e-5F;   // Positive.
 };
+template <>
+inline constexpr auto kTable<Normalization> = Table{
+    "Normalization",
+    Member("weight", &Normalization::weight, Role::kRead),
+    Member("epsilon", &Normalization::epsilon),
+};
 
 // Makes a product y = activation(x G^T) * (x U^T), element by element. It excludes a bias.
 enum class Gating : std::uint8_t {
@@ -76,6 +84,22 @@ struct Linear {
   bool accumulate = false;  // Adds the result to y.
   Precision precision = Precision::kDefault;
   bool batch_invariant = false;  // A row's bits do not depend on the other rows or their number.
+};
+template <>
+inline constexpr auto kTable<Linear> = Table{
+    "Linear",
+    Member("weights", &Linear::weights),
+    Member("x", &Linear::x, Role::kRead),
+    Member("y", &Linear::y, Role::kWritten),
+    Member("norm", &Linear::norm, Field::kNorm),
+    Member("input_scale", &Linear::input_scale, Role::kRead, Field::kInputScale),
+    Member("bias", &Linear::bias, Role::kRead, Field::kBias),
+    Member("gating", &Linear::gating, Field::kGating),
+    Member("gate", &Linear::gate, Field::kGating),
+    Member("activation", &Linear::activation, Field::kActivation),
+    Member("accumulate", &Linear::accumulate, Field::kAccumulate),
+    Member("precision", &Linear::precision, Field::kPrecision),
+    Member("batch_invariant", &Linear::batch_invariant, Field::kBatchInvariant),
 };
 
 // `Linear` over E experts. Expert e serves slots `offsets[e]` to `offsets[e + 1] - 1`, and slot s
@@ -112,12 +136,39 @@ struct GroupedLinear {
   std::int64_t experts() const { return offsets.columns - 1; }
   std::int64_t slots() const { return source_rows ? source_rows->columns : x.rows; }
 };
+template <>
+inline constexpr auto kTable<GroupedLinear> = Table{
+    "GroupedLinear",
+    Member("weights", &GroupedLinear::weights),
+    Member("x", &GroupedLinear::x, Role::kRead),
+    Member("y", &GroupedLinear::y, Role::kWritten),
+    Member("offsets", &GroupedLinear::offsets, Role::kRead),
+    Member("source_rows", &GroupedLinear::source_rows, Role::kRead, Field::kRowIds),
+    Member("destination_rows", &GroupedLinear::destination_rows, Role::kRead, Field::kRowIds),
+    Member("expert_places", &GroupedLinear::expert_places, Role::kRead, Field::kExpertPlaces),
+    Member("norm", &GroupedLinear::norm, Field::kNorm),
+    Member("input_scale", &GroupedLinear::input_scale, Role::kRead, Field::kInputScale),
+    Member("bias", &GroupedLinear::bias, Role::kRead, Field::kBias),
+    Member("gating", &GroupedLinear::gating, Field::kGating),
+    Member("gate", &GroupedLinear::gate, Field::kGating),
+    Member("activation", &GroupedLinear::activation, Field::kActivation),
+    Member("accumulate", &GroupedLinear::accumulate, Field::kAccumulate),
+    Member("precision", &GroupedLinear::precision, Field::kPrecision),
+    Member("batch_invariant", &GroupedLinear::batch_invariant, Field::kBatchInvariant),
+};
 
 // One matrix of a `MultiLinear`.
 struct Projection {
   Weights weights = {};                 // N outputs and K inputs, in any format
   TensorView y = {};                    // [M, N], apart from every other projection's
   std::optional<TensorView> bias = {};  // [1, N]
+};
+template <>
+inline constexpr auto kTable<Projection> = Table{
+    "Projection",
+    Member("weights", &Projection::weights),
+    Member("y", &Projection::y, Role::kWritten),
+    Member("bias", &Projection::bias, Role::kRead, Field::kBias),
 };
 
 // A `Linear` for each projection, such as q, k and v, with the input prepared once for them all.
@@ -130,6 +181,16 @@ struct MultiLinear {
   std::vector<Projection> projections = {};
   Precision precision = Precision::kDefault;
   bool batch_invariant = false;
+};
+template <>
+inline constexpr auto kTable<MultiLinear> = Table{
+    "MultiLinear",
+    Member("x", &MultiLinear::x, Role::kRead),
+    Member("norm", &MultiLinear::norm, Field::kNorm),
+    Member("input_scale", &MultiLinear::input_scale, Role::kRead, Field::kInputScale),
+    Member("projections", &MultiLinear::projections),
+    Member("precision", &MultiLinear::precision, Field::kPrecision),
+    Member("batch_invariant", &MultiLinear::batch_invariant, Field::kBatchInvariant),
 };
 
 // Chooses `top` of E experts for each of T tokens, weighs them by a softmax in f32, and sorts the
@@ -149,6 +210,18 @@ struct Route {
   TensorView destination_rows = {};        // The same.
   std::optional<TensorView> experts = {};  // [T, top], i32, by rank
 };
+template <>
+inline constexpr auto kTable<Route> = Table{
+    "Route",
+    Member("logits", &Route::logits, Role::kRead),
+    Member("top", &Route::top),
+    Member("renormalize", &Route::renormalize),
+    Member("weights", &Route::weights, Role::kWritten),
+    Member("offsets", &Route::offsets, Role::kWritten),
+    Member("source_rows", &Route::source_rows, Role::kWritten),
+    Member("destination_rows", &Route::destination_rows, Role::kWritten),
+    Member("experts", &Route::experts, Role::kWritten),
+};
 
 // Gives each choice of an expert a slot of a `GroupedLinear`, in order of expert, then of token,
 // then of rank. A slot's source row is its token, and its destination row is token * top + rank.
@@ -165,6 +238,14 @@ struct SortByExpert {
   TensorView source_rows = {};       // [1, T * top], contiguous i32
   TensorView destination_rows = {};  // The same.
 };
+template <>
+inline constexpr auto kTable<SortByExpert> = Table{
+    "SortByExpert",
+    Member("experts", &SortByExpert::experts, Role::kRead),
+    Member("offsets", &SortByExpert::offsets, Role::kWritten),
+    Member("source_rows", &SortByExpert::source_rows, Role::kWritten),
+    Member("destination_rows", &SortByExpert::destination_rows, Role::kWritten),
+};
 
 // y[t] = the sum of weights[t, r] * x[t * top + r], in f32 and in order of r.
 struct Combine {
@@ -174,6 +255,14 @@ struct Combine {
   TensorView weights = {};  // [T, top], with a top of at least 1
   TensorView y = {};        // [T, N]
   bool accumulate = false;  // Adds the sum to y.
+};
+template <>
+inline constexpr auto kTable<Combine> = Table{
+    "Combine",
+    Member("x", &Combine::x, Role::kRead),
+    Member("weights", &Combine::weights, Role::kRead),
+    Member("y", &Combine::y, Role::kWritten),
+    Member("accumulate", &Combine::accumulate, Field::kAccumulate),
 };
 
 // y = x / sqrt(mean(x^2) + epsilon) * weight, row by row and in f32. y may be the identical view
@@ -187,6 +276,15 @@ struct RmsNorm {
   float epsilon = 1e-5F;   // Positive.
   // [M, K], apart from x and y. x is first added to it, and y is the norm of what it then holds.
   std::optional<TensorView> residual = {};
+};
+template <>
+inline constexpr auto kTable<RmsNorm> = Table{
+    "RmsNorm",
+    Member("x", &RmsNorm::x, Role::kElementwise),
+    Member("weight", &RmsNorm::weight, Role::kRead),
+    Member("y", &RmsNorm::y, Role::kWritten),
+    Member("epsilon", &RmsNorm::epsilon),
+    Member("residual", &RmsNorm::residual, Role::kUpdated),
 };
 
 // y = activation(gate) * up, element by element: SwiGLU, or GeGLU. y may be the identical view of
@@ -203,6 +301,14 @@ struct GatedActivation {
   TensorView gate_values() const { return gate.Columns(0, y.columns); }
   TensorView up_values() const { return up ? *up : gate.Columns(y.columns, y.columns); }
 };
+template <>
+inline constexpr auto kTable<GatedActivation> = Table{
+    "GatedActivation",
+    Member("gate", &GatedActivation::gate, Role::kElementwise),
+    Member("up", &GatedActivation::up, Role::kElementwise),
+    Member("y", &GatedActivation::y, Role::kWritten),
+    Member("activation", &GatedActivation::activation),
+};
 
 // y = a + b, in f32. y may be the identical view of either.
 struct Add {
@@ -211,6 +317,13 @@ struct Add {
   TensorView a = {};  // [M, N]
   TensorView b = {};  // [M, N], or [1, N] to add to every row
   TensorView y = {};  // [M, N]
+};
+template <>
+inline constexpr auto kTable<Add> = Table{
+    "Add",
+    Member("a", &Add::a, Role::kElementwise),
+    Member("b", &Add::b, Role::kElementwise),
+    Member("y", &Add::y, Role::kWritten),
 };
 
 // Which two of a head's r rotated values are pair j.
@@ -236,6 +349,20 @@ struct Rope {
   float magnitude = 1;
   // Normalises each head by itself first. Its weight is [1, head_size].
   std::optional<Normalization> head_norm = {};
+};
+template <>
+inline constexpr auto kTable<Rope> = Table{
+    "Rope",
+    Member("x", &Rope::x, Role::kElementwise),
+    Member("y", &Rope::y, Role::kWritten),
+    Member("positions", &Rope::positions, Role::kRead),
+    Member("head_size", &Rope::head_size),
+    Member("rotated_size", &Rope::rotated_size),
+    Member("pairs", &Rope::pairs),
+    Member("base", &Rope::base),
+    Member("divisors", &Rope::divisors, Role::kRead),
+    Member("magnitude", &Rope::magnitude),
+    Member("head_norm", &Rope::head_norm),
 };
 
 // Causal attention for T tokens of one sequence, at positions p = start, start + 1 and so on. It
@@ -265,6 +392,19 @@ struct Attention {
   std::int64_t heads() const { return q.columns / head_size; }
   std::int64_t kv_heads() const { return k.columns / head_size; }
 };
+template <>
+inline constexpr auto kTable<Attention> = Table{
+    "Attention",
+    Member("q", &Attention::q, Role::kRead),
+    Member("k", &Attention::k, Role::kRead),
+    Member("v", &Attention::v, Role::kRead),
+    Member("y", &Attention::y, Role::kWritten),
+    Member("start", &Attention::start, Role::kRead),
+    Member("key_cache", &Attention::key_cache, Role::kUpdated),
+    Member("value_cache", &Attention::value_cache, Role::kUpdated),
+    Member("head_size", &Attention::head_size),
+    Member("scale", &Attention::scale),
+};
 
 // The column of each row's largest value. A tie goes to the lower one, and a NaN ranks below every
 // number.
@@ -277,6 +417,13 @@ struct ArgMax {
   // A row that holds a NaN, or whose largest value is infinite, gets `kNotFinite`.
   bool require_finite = false;
 };
+template <>
+inline constexpr auto kTable<ArgMax> = Table{
+    "ArgMax",
+    Member("x", &ArgMax::x, Role::kRead),
+    Member("ids", &ArgMax::ids, Role::kWritten),
+    Member("require_finite", &ArgMax::require_finite, Field::kRequireFinite),
+};
 
 // c = a b, with f32 sums. f32 operands are multiplied in true f32.
 struct Gemm {
@@ -286,6 +433,14 @@ struct Gemm {
   TensorView b = {};        // [K, N]
   TensorView c = {};        // [M, N]
   bool accumulate = false;  // Adds the product to c.
+};
+template <>
+inline constexpr auto kTable<Gemm> = Table{
+    "Gemm",
+    Member("a", &Gemm::a, Role::kRead),
+    Member("b", &Gemm::b, Role::kRead),
+    Member("c", &Gemm::c, Role::kWritten),
+    Member("accumulate", &Gemm::accumulate, Field::kAccumulate),
 };
 
 // Decodes all the rows of the weights, or those that `rows` names. It is exact for an f32 output.
@@ -297,6 +452,13 @@ struct Dequantize {
   TensorView y = {};                    // [E * N, K], or [R, K]
   std::optional<TensorView> rows = {};  // [1, R], contiguous i32
 };
+template <>
+inline constexpr auto kTable<Dequantize> = Table{
+    "Dequantize",
+    Member("weights", &Dequantize::weights),
+    Member("y", &Dequantize::y, Role::kWritten),
+    Member("rows", &Dequantize::rows, Role::kRead, Field::kRowIds),
+};
 
 // Copies between views of one shape: of one type, bit for bit, or converting between float types.
 // The two may be the identical view.
@@ -306,6 +468,12 @@ struct Copy {
   TensorView from = {};
   TensorView to = {};
 };
+template <>
+inline constexpr auto kTable<Copy> = Table{
+    "Copy",
+    Member("from", &Copy::from, Role::kElementwise),
+    Member("to", &Copy::to, Role::kWritten),
+};
 
 // Sets every element of a view of any type. An integer type must be able to hold the value.
 struct Fill {
@@ -313,6 +481,12 @@ struct Fill {
 
   TensorView to = {};
   double value = 0;
+};
+template <>
+inline constexpr auto kTable<Fill> = Table{
+    "Fill",
+    Member("to", &Fill::to, Role::kWritten),
+    Member("value", &Fill::value),
 };
 
 // Copies host bytes to the device. Pinned memory is read in stream order, and must not change until
@@ -323,6 +497,12 @@ struct Upload {
   std::span<const std::byte> from = {};
   void* to = nullptr;
 };
+template <>
+inline constexpr auto kTable<Upload> = Table{
+    "Upload",
+    Member("from", &Upload::from),
+    Member("to", &Upload::to),
+};
 
 // Copies device bytes to the host, where they are ready after the next wait. During a capture the
 // destination must be pinned.
@@ -331,6 +511,12 @@ struct Download {
 
   const void* from = nullptr;
   std::span<std::byte> to = {};
+};
+template <>
+inline constexpr auto kTable<Download> = Table{
+    "Download",
+    Member("from", &Download::from),
+    Member("to", &Download::to),
 };
 
 // Calls `function` on the host in stream order, perhaps on another thread. It must not throw, or
@@ -343,6 +529,17 @@ struct HostFunction {
   // What it reads and writes, of any type. On a GPU these must be pinned memory.
   std::vector<TensorView> views = {};
 };
+template <>
+inline constexpr auto kTable<HostFunction> = Table{
+    "HostFunction",
+    Member("function", &HostFunction::function),
+    Member("views", &HostFunction::views, Role::kShared),
+};
+
+// In the order of their kinds.
+using AllOperations = std::tuple<Linear, GroupedLinear, Gemm, Dequantize, Copy, Fill, Upload,
+                                 Download, HostFunction, MultiLinear, Route, SortByExpert, Combine,
+                                 RmsNorm, GatedActivation, Add, Rope, Attention, ArgMax>;
 
 }  // namespace nybble
 

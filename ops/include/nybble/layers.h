@@ -31,6 +31,20 @@ struct GatedMlp {
   Precision precision = Precision::kDefault;
   bool batch_invariant = false;
 };
+template <>
+inline constexpr auto kTable<GatedMlp> = Table{
+    "GatedMlp",
+    Member("gate", &GatedMlp::gate),
+    Member("up", &GatedMlp::up),
+    Member("down", &GatedMlp::down),
+    Member("x", &GatedMlp::x, Role::kElementwise),
+    Member("y", &GatedMlp::y, Role::kWritten),
+    Member("norm", &GatedMlp::norm),
+    Member("activation", &GatedMlp::activation),
+    Member("accumulate", &GatedMlp::accumulate),
+    Member("precision", &GatedMlp::precision),
+    Member("batch_invariant", &GatedMlp::batch_invariant),
+};
 
 // Each token's weighted sum over the gated MLPs that `Route` chooses from the logits h R^T.
 struct MixtureOfExperts {
@@ -40,6 +54,15 @@ struct MixtureOfExperts {
   GatedMlp experts = {};  // Its weights are stacks, and its other fields are the whole layer's.
   // As in `GroupedLinear`. An absent expert keeps its share of the softmax, and adds nothing.
   std::optional<TensorView> expert_places = {};
+};
+template <>
+inline constexpr auto kTable<MixtureOfExperts> = Table{
+    "MixtureOfExperts",
+    Member("router", &MixtureOfExperts::router),
+    Member("top", &MixtureOfExperts::top),
+    Member("renormalize", &MixtureOfExperts::renormalize),
+    Member("experts", &MixtureOfExperts::experts),
+    Member("expert_places", &MixtureOfExperts::expert_places, Role::kRead),
 };
 
 // A workspace holds the values between a layer's operations, in f32 or, if x is, in bf16. It is

@@ -42,6 +42,15 @@ NYBBLE_API absl::StatusOr<std::vector<Weights>> LoadModel(ComputeBackend& backen
                                                           const ModelFile& model,
                                                           const LoadOptions& options = {});
 
+// The same without the cache, so that the weights live only as long as the handles.
+NYBBLE_API absl::StatusOr<std::vector<Weights>> PackModel(ComputeBackend& backend,
+                                                          const ModelFile& model,
+                                                          const LoadOptions& options = {});
+// The same for any sources, under their own names and in their order. It does not use `filter`.
+NYBBLE_API absl::StatusOr<std::vector<Weights>> PackSources(ComputeBackend& backend,
+                                                            std::vector<WeightsSource> sources,
+                                                            const LoadOptions& options = {});
+
 }  // namespace nybble
 
 #endif  // NYBBLE_LOAD_MODEL_H_

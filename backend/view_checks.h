@@ -1,8 +1,8 @@
 // The checks of single views that validating an operation is made of. Each returns InvalidArgument
 // with the view's name and the offending values.
 
-#ifndef NYBBLE_BACKEND_OPERAND_CHECKS_H_
-#define NYBBLE_BACKEND_OPERAND_CHECKS_H_
+#ifndef NYBBLE_BACKEND_VIEW_CHECKS_H_
+#define NYBBLE_BACKEND_VIEW_CHECKS_H_
 
 #include <cstdint>
 #include <limits>
@@ -24,27 +24,19 @@ struct Operand {
 // Its type is known, and each element has an address.
 absl::Status CheckView(Operand operand);
 
-// These include `CheckView`.
+// The rest expect views that have passed `CheckView`.
 absl::Status CheckShape(Operand operand, std::int64_t rows, std::int64_t columns);
 absl::Status CheckTyped(Operand operand, DType dtype, std::int64_t rows, std::int64_t columns);
+absl::Status CheckFloats(Operand operand);
 absl::Status CheckFloats(Operand operand, std::int64_t rows, std::int64_t columns);
-absl::Status CheckFloatOutput(Operand output, std::int64_t rows, std::int64_t columns);
 // One contiguous row of i32.
 absl::Status CheckIds(Operand ids, std::int64_t count);
 
-// These expect views that have passed `CheckView`.
 absl::Status CheckWritable(Operand output);
 absl::Status CheckApart(Operand input, Operand output);
-
-// An input that must be apart from an output that has been checked.
-absl::Status CheckIds(Operand ids, std::int64_t count, Operand output);
-absl::Status CheckFloatInput(Operand input, std::int64_t rows, std::int64_t columns,
-                             Operand output);
-// An input of the output's shape, which may be its identical view.
-absl::Status CheckElementwiseInput(Operand input, Operand output);
 
 absl::Status CheckEpsilon(float epsilon);
 
 }  // namespace nybble
 
-#endif  // NYBBLE_BACKEND_OPERAND_CHECKS_H_
+#endif  // NYBBLE_BACKEND_VIEW_CHECKS_H_

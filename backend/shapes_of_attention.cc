@@ -1,9 +1,8 @@
-#include "backend/validate_attention.h"
-
 #include <cmath>
 #include <cstdint>
 
-#include "backend/operand_checks.h"
+#include "backend/shapes.h"
+#include "backend/view_checks.h"
 #include "base/status.h"
 
 namespace nybble {
@@ -12,7 +11,6 @@ namespace {
 constexpr int kCacheAlignment = 16;
 
 absl::Status CheckWholeHeads(Operand operand, int head_size) {
-  NYBBLE_RETURN_IF_ERROR(CheckView(operand));
   if (head_size > 0 && operand.view.columns > 0 && operand.view.columns % head_size == 0) {
     return absl::OkStatus();
   }
@@ -23,7 +21,6 @@ absl::Status CheckWholeHeads(Operand operand, int head_size) {
 absl::Status CheckCache(Operand cache, std::int64_t capacity, std::int64_t columns) {
   const TensorView& view = cache.view;
   NYBBLE_RETURN_IF_ERROR(CheckTyped(cache, DType::kF16, capacity, columns));
-  NYBBLE_RETURN_IF_ERROR(CheckWritable(cache));
   const bool rows_are_aligned =
       reinterpret_cast<std::uintptr_t>(view.data) % kCacheAlignment == 0 &&
       (view.rows <= 1 || view.row_stride * SizeOf(view.dtype) % kCacheAlignment == 0);
@@ -38,11 +35,10 @@ absl::Status CheckCache(Operand cache, std::int64_t capacity, std::int64_t colum
 
 absl::StatusOr<bool> Check(const Rope& op) {
   const Operand x = {"x", op.x};
-  const Operand y = {"y", op.y};
   NYBBLE_RETURN_IF_ERROR(CheckWholeHeads(x, op.head_size));
-  NYBBLE_RETURN_IF_ERROR(CheckFloatOutput(y, op.x.rows, op.x.columns));
-  NYBBLE_RETURN_IF_ERROR(CheckElementwiseInput(x, y));
-  NYBBLE_RETURN_IF_ERROR(CheckIds({"positions", op.positions}, op.x.rows, y));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"y", op.y}, op.x.rows, op.x.columns));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats(x, op.y.rows, op.y.columns));
+  NYBBLE_RETURN_IF_ERROR(CheckIds({"positions", op.positions}, op.x.rows));
   const int rotated = op.rotated_size != 0 ? op.rotated_size : op.head_size;
   if (rotated < 0 || rotated > op.head_size || rotated % 2 != 0) {
     return InvalidArgument("%d of a head's %d values cannot be rotated in pairs", rotated,
@@ -56,11 +52,11 @@ absl::StatusOr<bool> Check(const Rope& op) {
                            op.magnitude);
   }
   if (op.divisors) {
-    NYBBLE_RETURN_IF_ERROR(CheckFloatInput({"divisors", *op.divisors}, 1, rotated / 2, y));
+    NYBBLE_RETURN_IF_ERROR(CheckFloats({"divisors", *op.divisors}, 1, rotated / 2));
   }
   if (op.head_norm) {
     NYBBLE_RETURN_IF_ERROR(
-        CheckFloatInput({"head_norm.weight", op.head_norm->weight}, 1, op.head_size, y));
+        CheckFloats({"head_norm.weight", op.head_norm->weight}, 1, op.head_size));
     NYBBLE_RETURN_IF_ERROR(CheckEpsilon(op.head_norm->epsilon));
   }
   return !op.y.empty();
@@ -88,7 +84,7 @@ absl::StatusOr<bool> Check(const Attention& op) {
 
   const std::int64_t tokens = op.q.rows;
   const std::int64_t capacity = op.key_cache.rows;
-  NYBBLE_RETURN_IF_ERROR(CheckFloatOutput(y, tokens, op.q.columns));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats(y, tokens, op.q.columns));
   NYBBLE_RETURN_IF_ERROR(CheckFloats(q, tokens, op.q.columns));
   NYBBLE_RETURN_IF_ERROR(CheckFloats(k, tokens, op.k.columns));
   NYBBLE_RETURN_IF_ERROR(CheckFloats(v, tokens, op.k.columns));
@@ -98,11 +94,6 @@ absl::StatusOr<bool> Check(const Attention& op) {
   if (capacity < tokens || capacity > kMaxId) {
     return InvalidArgument("caches of %d rows cannot take %d tokens", capacity, tokens);
   }
-  for (const Operand& output : {y, keys, values}) {
-    for (const Operand& input : {q, k, v, start}) NYBBLE_RETURN_IF_ERROR(CheckApart(input, output));
-  }
-  NYBBLE_RETURN_IF_ERROR(CheckApart(keys, values));
-  for (const Operand& cache : {keys, values}) NYBBLE_RETURN_IF_ERROR(CheckApart(cache, y));
   return tokens != 0;
 }
 
@@ -114,7 +105,6 @@ absl::StatusOr<bool> Check(const ArgMax& op) {
     return InvalidArgument("cannot choose one of %d columns", op.x.columns);
   }
   NYBBLE_RETURN_IF_ERROR(CheckIds(ids, op.x.rows));
-  NYBBLE_RETURN_IF_ERROR(CheckApart(x, ids));
   return op.x.rows != 0;
 }
 

@@ -1,4 +1,4 @@
-#include "backend/operand_checks.h"
+#include "backend/view_checks.h"
 
 #include <cmath>
 
@@ -32,7 +32,6 @@ absl::Status CheckView(Operand operand) {
 }
 
 absl::Status CheckShape(Operand operand, std::int64_t rows, std::int64_t columns) {
-  NYBBLE_RETURN_IF_ERROR(CheckView(operand));
   const auto& [name, view] = operand;
   if (view.rows == rows && view.columns == columns) return absl::OkStatus();
   return InvalidArgument("%s is %d x %d, but must be %d x %d", name, view.rows, view.columns, rows,
@@ -48,6 +47,10 @@ absl::Status CheckTyped(Operand operand, DType dtype, std::int64_t rows, std::in
 
 absl::Status CheckFloats(Operand operand, std::int64_t rows, std::int64_t columns) {
   NYBBLE_RETURN_IF_ERROR(CheckShape(operand, rows, columns));
+  return CheckFloats(operand);
+}
+
+absl::Status CheckFloats(Operand operand) {
   if (IsFloat(operand.view.dtype)) return absl::OkStatus();
   return InvalidArgument("%s is %s, but must be f32, f16 or bf16", operand.name,
                          DTypeName(operand.view.dtype));
@@ -66,17 +69,6 @@ absl::Status CheckApart(Operand input, Operand output) {
                          input.view.data);
 }
 
-absl::Status CheckFloatInput(Operand input, std::int64_t rows, std::int64_t columns,
-                             Operand output) {
-  NYBBLE_RETURN_IF_ERROR(CheckFloats(input, rows, columns));
-  return CheckApart(input, output);
-}
-
-absl::Status CheckFloatOutput(Operand output, std::int64_t rows, std::int64_t columns) {
-  NYBBLE_RETURN_IF_ERROR(CheckFloats(output, rows, columns));
-  return CheckWritable(output);
-}
-
 absl::Status CheckIds(Operand ids, std::int64_t count) {
   NYBBLE_RETURN_IF_ERROR(CheckShape(ids, 1, count));
   if (ids.view.dtype != DType::kI32 || (count > 1 && ids.view.column_stride != 1)) {
@@ -84,16 +76,6 @@ absl::Status CheckIds(Operand ids, std::int64_t count) {
                            DTypeName(ids.view.dtype), ids.view.column_stride);
   }
   return absl::OkStatus();
-}
-
-absl::Status CheckIds(Operand ids, std::int64_t count, Operand output) {
-  NYBBLE_RETURN_IF_ERROR(CheckIds(ids, count));
-  return CheckApart(ids, output);
-}
-
-absl::Status CheckElementwiseInput(Operand input, Operand output) {
-  NYBBLE_RETURN_IF_ERROR(CheckFloats(input, output.view.rows, output.view.columns));
-  return input.view == output.view ? absl::OkStatus() : CheckApart(input, output);
 }
 
 absl::Status CheckEpsilon(float epsilon) {

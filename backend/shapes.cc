@@ -1,0 +1,255 @@
+#include "backend/shapes.h"
+
+#include <cmath>
+
+#include "backend/view_checks.h"
+#include "backend/visit.h"
+#include "base/status.h"
+
+namespace nybble {
+namespace {
+
+absl::Status CheckActivation(Activation activation) {
+  if (activation <= Activation::kGeluTanh) return absl::OkStatus();
+  return InvalidArgument("%d is not an activation", static_cast<int>(activation));
+}
+
+absl::Status CheckOneMatrix(const Weights& weights) {
+  if (weights.info().experts == 1) return absl::OkStatus();
+  return InvalidArgument("the weights are a stack of %d experts: take one with Weights::Expert",
+                         weights.info().experts);
+}
+
+// What every product does to x.
+template <typename Product>
+absl::Status CheckPrologue(const Product& op, std::int64_t inputs) {
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"x", op.x}, op.x.rows, inputs));
+  if (op.norm) {
+    NYBBLE_RETURN_IF_ERROR(CheckFloats({"norm.weight", op.norm->weight}, 1, inputs));
+    NYBBLE_RETURN_IF_ERROR(CheckEpsilon(op.norm->epsilon));
+  }
+  if (op.input_scale) {
+    NYBBLE_RETURN_IF_ERROR(CheckFloats({"input_scale", *op.input_scale}, 1, inputs));
+  }
+  if (op.precision > Precision::kHigh) {
+    return InvalidArgument("%d is not a precision", static_cast<int>(op.precision));
+  }
+  return absl::OkStatus();
+}
+
+// Returns the columns of y.
+template <typename Product>
+absl::StatusOr<std::int64_t> CheckGating(const Product& op) {
+  const WeightsInfo& up = op.weights.info();
+  if (op.gating > Gating::kHalves) {
+    return InvalidArgument("%d is not a kind of gating", static_cast<int>(op.gating));
+  }
+  if (op.gating != Gating::kMatrix && !op.gate.empty()) {
+    return InvalidArgument("there is a gate, but gating is not Gating::kMatrix");
+  }
+  if (op.gating == Gating::kMatrix && op.gate.empty()) {
+    return InvalidArgument("gating is Gating::kMatrix, but the gate is an empty handle");
+  }
+  if (op.gating == Gating::kNone) return up.outputs;
+  if (op.bias) return InvalidArgument("a product cannot have both a bias and gating");
+  if (op.gating == Gating::kHalves) {
+    if (up.outputs % 2 == 0) return up.outputs / 2;
+    return InvalidArgument("the weights' %d outputs cannot be halved", up.outputs);
+  }
+  const WeightsInfo& gate = op.gate.info();
+  if (gate.experts == up.experts && gate.outputs == up.outputs && gate.inputs == up.inputs) {
+    return up.outputs;
+  }
+  return InvalidArgument("the gate is %d x %d x %d, but the weights are %d x %d x %d", gate.experts,
+                         gate.outputs, gate.inputs, up.experts, up.outputs, up.inputs);
+}
+
+// What Linear and GroupedLinear have in common.
+template <typename Product>
+absl::Status CheckProduct(const Product& op, std::int64_t experts, std::int64_t y_rows) {
+  NYBBLE_ASSIGN_OR_RETURN(const std::int64_t outputs, CheckGating(op));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"y", op.y}, y_rows, outputs));
+  NYBBLE_RETURN_IF_ERROR(CheckPrologue(op, op.weights.info().inputs));
+  if (op.bias) NYBBLE_RETURN_IF_ERROR(CheckFloats({"bias", *op.bias}, experts, outputs));
+  return CheckActivation(op.activation);
+}
+
+absl::Status CheckProjection(const MultiLinear& op, const Projection& projection) {
+  const WeightsInfo& info = projection.weights.info();
+  NYBBLE_RETURN_IF_ERROR(CheckOneMatrix(projection.weights));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"y", projection.y}, op.x.rows, info.outputs));
+  NYBBLE_RETURN_IF_ERROR(CheckPrologue(op, info.inputs));
+  if (!projection.bias) return absl::OkStatus();
+  return CheckFloats({"bias", *projection.bias}, 1, info.outputs);
+}
+
+// The outputs that Route and SortByExpert share.
+template <typename Sort>
+absl::Status CheckSlotLists(const Sort& op, std::int64_t experts, std::int64_t slots) {
+  if (slots > kMaxId) return InvalidArgument("%d slots are more than i32 can number", slots);
+  if (experts < 1 || experts > kMaxId)
+    return InvalidArgument("there cannot be %d experts", experts);
+  NYBBLE_RETURN_IF_ERROR(CheckIds({"offsets", op.offsets}, experts + 1));
+  NYBBLE_RETURN_IF_ERROR(CheckIds({"source_rows", op.source_rows}, slots));
+  return CheckIds({"destination_rows", op.destination_rows}, slots);
+}
+
+absl::StatusOr<bool> Check(const Linear& op) {
+  NYBBLE_RETURN_IF_ERROR(CheckOneMatrix(op.weights));
+  NYBBLE_RETURN_IF_ERROR(CheckProduct(op, 1, op.x.rows));
+  return !op.y.empty();
+}
+
+absl::StatusOr<bool> Check(const GroupedLinear& op) {
+  const std::int64_t experts =
+      op.expert_places ? op.expert_places->columns : op.weights.info().experts;
+  if (experts < 1 || experts > kMaxId)
+    return InvalidArgument("there cannot be %d experts", experts);
+  NYBBLE_RETURN_IF_ERROR(CheckProduct(op, experts, op.y.rows));
+  const std::int64_t slots = op.slots();
+  if (slots > kMaxId) return InvalidArgument("%d slots are more than i32 can number", slots);
+  NYBBLE_RETURN_IF_ERROR(CheckIds({"offsets", op.offsets}, experts + 1));
+  if (op.expert_places) {
+    NYBBLE_RETURN_IF_ERROR(CheckIds({"expert_places", *op.expert_places}, experts));
+  }
+  if (op.source_rows) NYBBLE_RETURN_IF_ERROR(CheckIds({"source_rows", *op.source_rows}, slots));
+  if (op.destination_rows) {
+    NYBBLE_RETURN_IF_ERROR(CheckIds({"destination_rows", *op.destination_rows}, slots));
+  } else if (op.y.rows < slots) {
+    return InvalidArgument("y has %d rows for %d slots", op.y.rows, slots);
+  }
+  return slots != 0 && !op.y.empty();
+}
+
+absl::StatusOr<bool> Check(const MultiLinear& op) {
+  for (std::size_t i = 0; i < op.projections.size(); ++i) {
+    const absl::Status status = CheckProjection(op, op.projections[i]);
+    if (!status.ok()) return WithContext(absl::StrFormat("projection %d", i), status);
+  }
+  return op.x.rows != 0 && !op.projections.empty();
+}
+
+absl::StatusOr<bool> Check(const Route& op) {
+  const std::int64_t tokens = op.logits.rows;
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"logits", op.logits}));
+  if (op.top < 1 || op.top > op.logits.columns) {
+    return InvalidArgument("cannot choose %d of %d experts", op.top, op.logits.columns);
+  }
+  NYBBLE_RETURN_IF_ERROR(CheckTyped({"weights", op.weights}, DType::kF32, tokens, op.top));
+  if (op.experts) {
+    NYBBLE_RETURN_IF_ERROR(CheckTyped({"experts", *op.experts}, DType::kI32, tokens, op.top));
+  }
+  NYBBLE_RETURN_IF_ERROR(CheckSlotLists(op, op.logits.columns, tokens * op.top));
+  return tokens != 0;
+}
+
+absl::StatusOr<bool> Check(const SortByExpert& op) {
+  const TensorView& experts = op.experts;
+  NYBBLE_RETURN_IF_ERROR(
+      CheckTyped({"experts", experts}, DType::kI32, experts.rows, experts.columns));
+  NYBBLE_RETURN_IF_ERROR(
+      CheckSlotLists(op, op.offsets.columns - 1, experts.rows * experts.columns));
+  return !experts.empty();
+}
+
+absl::StatusOr<bool> Check(const Combine& op) {
+  const std::int64_t top = op.weights.columns;
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"y", op.y}));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"weights", op.weights}, op.y.rows, top));
+  if (top == 0) return InvalidArgument("weights has no columns");
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"x", op.x}, op.y.rows * top, op.y.columns));
+  return !op.y.empty();
+}
+
+absl::StatusOr<bool> Check(const RmsNorm& op) {
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"y", op.y}, op.x.rows, op.x.columns));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"x", op.x}));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"weight", op.weight}, 1, op.x.columns));
+  NYBBLE_RETURN_IF_ERROR(CheckEpsilon(op.epsilon));
+  if (op.residual) {
+    NYBBLE_RETURN_IF_ERROR(CheckFloats({"residual", *op.residual}, op.x.rows, op.x.columns));
+  }
+  return !op.y.empty();
+}
+
+absl::StatusOr<bool> Check(const GatedActivation& op) {
+  if (!op.up && op.gate.columns % 2 != 0) {
+    return InvalidArgument("gate's %d columns cannot be halved", op.gate.columns);
+  }
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"y", op.y}, op.gate.rows, op.gate.columns / (op.up ? 1 : 2)));
+  NYBBLE_RETURN_IF_ERROR(CheckActivation(op.activation));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"gate", op.gate}));
+  if (op.up) NYBBLE_RETURN_IF_ERROR(CheckFloats({"up", *op.up}, op.y.rows, op.y.columns));
+  return !op.y.empty();
+}
+
+absl::StatusOr<bool> Check(const Add& op) {
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"y", op.y}, op.a.rows, op.a.columns));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"a", op.a}));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"b", op.b}, op.b.rows == 1 ? 1 : op.y.rows, op.y.columns));
+  return !op.y.empty();
+}
+
+absl::StatusOr<bool> Check(const Gemm& op) {
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"a", op.a}));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"b", op.b}, op.a.columns, op.b.columns));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"c", op.c}, op.a.rows, op.b.columns));
+  return !op.c.empty();
+}
+
+absl::StatusOr<bool> Check(const Dequantize& op) {
+  const WeightsInfo& info = op.weights.info();
+  NYBBLE_RETURN_IF_ERROR(
+      CheckFloats({"y", op.y}, op.rows ? op.rows->columns : info.rows(), info.inputs));
+  if (op.rows) NYBBLE_RETURN_IF_ERROR(CheckIds({"rows", *op.rows}, op.y.rows));
+  return !op.y.empty();
+}
+
+absl::StatusOr<bool> Check(const Copy& op) {
+  NYBBLE_RETURN_IF_ERROR(CheckShape({"to", op.to}, op.from.rows, op.from.columns));
+  if (op.from.dtype != op.to.dtype && !(IsFloat(op.from.dtype) && IsFloat(op.to.dtype))) {
+    return InvalidArgument("%s cannot be converted to %s", DTypeName(op.from.dtype),
+                           DTypeName(op.to.dtype));
+  }
+  return op.from != op.to && !op.to.empty();
+}
+
+absl::StatusOr<bool> Check(const Fill& op) {
+  if (!IsFloat(op.to.dtype)) {
+    const bool is_byte = op.to.dtype == DType::kU8;
+    const bool fits =
+        op.value >= (is_byte ? 0 : -kMaxId - 1) && op.value <= (is_byte ? 255 : kMaxId);
+    if (!fits || op.value != std::trunc(op.value)) {
+      return InvalidArgument("%s cannot hold %g", DTypeName(op.to.dtype), op.value);
+    }
+  }
+  return !op.to.empty();
+}
+
+absl::StatusOr<bool> CheckTransfer(const void* from, const void* to, std::size_t bytes) {
+  if (bytes != 0 && (from == nullptr || to == nullptr)) {
+    return InvalidArgument("%d bytes cannot go from %p to %p", bytes, from, to);
+  }
+  return bytes != 0;
+}
+
+absl::StatusOr<bool> Check(const Upload& op) {
+  return CheckTransfer(op.from.data(), op.to, op.from.size());
+}
+
+absl::StatusOr<bool> Check(const Download& op) {
+  return CheckTransfer(op.from, op.to.data(), op.to.size());
+}
+
+absl::StatusOr<bool> Check(const HostFunction& op) {
+  if (!op.function) return InvalidArgument("the function is empty");
+  return true;
+}
+
+}  // namespace
+
+absl::StatusOr<bool> CheckShapes(const Operation& operation) {
+  return Visit(operation, [](const auto& op) { return Check(op); });
+}
+
+}  // namespace nybble
