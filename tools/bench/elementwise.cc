@@ -6,9 +6,10 @@
 
 #include "base/arithmetic.h"
 #include "base/status.h"
-#include "tools/bench/benchmark.h"
 #include "tools/bench/method.h"
+#include "tools/bench/options.h"
 #include "tools/bench/rig.h"
+#include "tools/cli/open_backend.h"
 #include "tools/cli/output.h"
 
 namespace nybble::bench {
@@ -145,22 +146,23 @@ absl::Status TimeFusions(const Plan& plan, Rig& rig, const WeightsSource& whole,
   return absl::OkStatus();
 }
 
-}  // namespace
-
-absl::StatusOr<Report> TimeElementwise(ComputeBackend& backend, const Plan& plan) {
+// The matrices come in pairs: gate and up together, and then one of them.
+absl::StatusOr<Report> TimeElementwise(ComputeBackend& backend, const Plan& plan,
+                                       const std::vector<Shape>& norm_shapes,
+                                       const std::vector<Shape>& activation_shapes) {
   Report report;
   NYBBLE_ASSIGN_OR_RETURN(Rig rig, Rig::Create(backend, plan, report));
   cli::Progress progress;
-  const std::int64_t steps = std::ssize(plan.activations) *
-                             (std::ssize(plan.norm_shapes) + std::ssize(plan.activation_shapes) +
-                              std::ssize(plan.matrices) / 2 * std::ssize(plan.rows));
+  const std::int64_t steps =
+      std::ssize(plan.activations) * (std::ssize(norm_shapes) + std::ssize(activation_shapes) +
+                                      std::ssize(plan.matrices) / 2 * std::ssize(plan.rows));
   std::int64_t steps_done = 0;
   for (const DType dtype : plan.activations) {
-    for (const Shape shape : plan.norm_shapes) {
+    for (const Shape shape : norm_shapes) {
       progress.Show(steps_done++, steps, "RmsNorm");
       NYBBLE_RETURN_IF_ERROR(TimeNorm(plan, rig, dtype, shape, report));
     }
-    for (const Shape shape : plan.activation_shapes) {
+    for (const Shape shape : activation_shapes) {
       progress.Show(steps_done++, steps, "GatedActivation");
       NYBBLE_RETURN_IF_ERROR(TimeActivations(plan, rig, dtype, shape, report));
     }
@@ -176,6 +178,36 @@ absl::StatusOr<Report> TimeElementwise(ComputeBackend& backend, const Plan& plan
     }
   }
   return report;
+}
+
+absl::StatusOr<std::vector<WeightsSource>> MakePairs(const Options& options) {
+  NYBBLE_ASSIGN_OR_RETURN(const std::vector<Shape> shapes, options.ShapesOr({{28672, 4096}}));
+  std::vector<Shape> pairs;
+  for (const auto [rows, columns] : shapes) {
+    if (rows % 2 != 0)
+      return cli::BadUsage("--shape: %dx%d has no halves for gate and up", rows, columns);
+    pairs.insert(pairs.end(), {{rows, columns}, {rows / 2, columns}});
+  }
+  return options.RandomMatrices(pairs);
+}
+
+}  // namespace
+
+absl::Status BenchElementwise(const Options& options) {
+  if (!options.kernels.empty()) return cli::BadUsage("--elementwise cannot go with --kernel");
+  std::vector<Shape> norms = {{512, 4096}, {2048, 4096}, {4096, 5120}, {8192, 2048}};
+  std::vector<Shape> activations = {{512, 8192}, {2048, 8192}, {4096, 4096}};
+  for (std::vector<Shape>* shapes : {&norms, &activations}) {
+    if (options.quick) shapes->resize(1);
+    NYBBLE_ASSIGN_OR_RETURN(*shapes, options.ShapesOr(*shapes));
+  }
+  NYBBLE_ASSIGN_OR_RETURN(const auto backend, cli::OpenBackend(options.backend, options.threads));
+  NYBBLE_ASSIGN_OR_RETURN(Plan plan, options.StartPlan(*backend, {1}));
+  plan.time_ggml = false;
+  NYBBLE_ASSIGN_OR_RETURN(plan.matrices, MakePairs(options));
+  NYBBLE_ASSIGN_OR_RETURN(const Report report, TimeElementwise(*backend, plan, norms, activations));
+  options.Print(report);
+  return absl::OkStatus();
 }
 
 }  // namespace nybble::bench

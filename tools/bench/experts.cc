@@ -2,19 +2,30 @@
 // stack. Few tokens touch little of a stack, so there may be more links than copies.
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <random>
 #include <utility>
 
 #include "base/status.h"
-#include "tools/bench/benchmark.h"
 #include "tools/bench/method.h"
+#include "tools/bench/options.h"
 #include "tools/bench/rig.h"
+#include "tools/cli/open_backend.h"
 #include "tools/cli/output.h"
 
 namespace nybble::bench {
 namespace {
+
+constexpr std::int64_t kMostExperts = std::int64_t{1} << 16;
+constexpr std::int64_t kDefaultTop = 8;
+// Gate and up, and then down, of a model with many small experts.
+constexpr auto kExpertMatrices =
+    std::to_array<std::pair<Format, Shape>>({{Format::kQ4_K, {1280, 2560}},
+                                             {Format::kQ5_K, {1280, 2560}},
+                                             {Format::kQ5_1, {2560, 640}},
+                                             {Format::kQ8_0, {2560, 640}}});
 
 // `top` different experts for each token, all equally likely.
 std::vector<std::int32_t> UniformChoices(std::int64_t tokens, int top, std::int64_t experts) {
@@ -92,8 +103,6 @@ absl::Status TimeBatch(ComputeBackend& backend, const Plan& plan, Rig& rig,
   return absl::OkStatus();
 }
 
-}  // namespace
-
 absl::StatusOr<Report> TimeExperts(ComputeBackend& backend, const Plan& plan) {
   Report report = {.experts = plan.matrices[0].info().experts, .top = plan.top};
   NYBBLE_ASSIGN_OR_RETURN(Rig rig, Rig::Create(backend, plan, report));
@@ -114,6 +123,44 @@ absl::StatusOr<Report> TimeExperts(ComputeBackend& backend, const Plan& plan) {
   }
   report.means = GeometricMeans(report.results, static_cast<int>(plan.matrices.size()));
   return report;
+}
+
+absl::StatusOr<std::vector<WeightsSource>> MakeStacks(const Options& options) {
+  if (!options.formats.empty() || !options.shapes.empty()) {
+    NYBBLE_ASSIGN_OR_RETURN(const std::vector<Shape> shapes,
+                            options.ShapesOr({kExpertMatrices[0].second}));
+    return options.RandomMatrices(shapes);
+  }
+  std::vector<WeightsSource> stacks;
+  for (const auto& [format, shape] : kExpertMatrices) {
+    NYBBLE_ASSIGN_OR_RETURN(WeightsSource stack, options.RandomMatrix(format, shape));
+    stacks.push_back(std::move(stack));
+  }
+  return stacks;
+}
+
+}  // namespace
+
+absl::Status BenchExperts(const Options& options) {
+  const std::int64_t experts = options.experts.value_or(0);
+  const std::int64_t top = options.top.value_or(std::min(kDefaultTop, experts));
+  NYBBLE_RETURN_IF_ERROR(cli::CheckRange("--experts", experts, 1, kMostExperts));
+  NYBBLE_RETURN_IF_ERROR(cli::CheckRange("--top", top, 1, experts));
+  for (const std::int64_t tokens : options.rows) {
+    if (tokens * top <= kMostRows) continue;
+    return cli::BadUsage("--rows: %d tokens of %d experts are over %d slots", tokens, top,
+                         kMostRows);
+  }
+  NYBBLE_ASSIGN_OR_RETURN(const auto backend, cli::OpenBackend(options.backend, options.threads));
+  std::vector<std::int64_t> tokens = {1, 16, 512, 2048};
+  if (options.quick) tokens.resize(2);
+  NYBBLE_ASSIGN_OR_RETURN(Plan plan, options.StartPlan(*backend, tokens));
+  plan.top = static_cast<int>(top);
+  NYBBLE_ASSIGN_OR_RETURN(plan.matrices, MakeStacks(options));
+  NYBBLE_ASSIGN_OR_RETURN(const Report report, TimeExperts(*backend, plan));
+  NYBBLE_RETURN_IF_ERROR(options.CheckReported(report));
+  options.Print(report);
+  return absl::OkStatus();
 }
 
 }  // namespace nybble::bench

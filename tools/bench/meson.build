@@ -3,6 +3,7 @@ command_sources += files(
   'elementwise.cc',
   'experts.cc',
   'method.cc',
+  'options.cc',
   'peer.cc',
   'plot.cc',
   'products.cc',

@@ -1,16 +1,23 @@
 #include <algorithm>
+#include <array>
 #include <map>
+#include <optional>
 #include <tuple>
 
 #include "base/arithmetic.h"
 #include "base/status.h"
-#include "tools/bench/benchmark.h"
 #include "tools/bench/method.h"
+#include "tools/bench/options.h"
 #include "tools/bench/rig.h"
+#include "tools/cli/open_backend.h"
 #include "tools/cli/output.h"
 
 namespace nybble::bench {
 namespace {
+
+// Llama-3-8B's four products: q, k and v; the attention's output; gate and up; down.
+constexpr auto kLayerShapes =
+    std::to_array<Shape>({{6144, 4096}, {4096, 4096}, {28672, 4096}, {4096, 14336}});
 
 std::int64_t DenseBytes(const WeightsInfo& info) {
   return RoundUp(info.outputs * info.inputs * SizeOf(DType::kF16), Buffer::kAlignment);
@@ -127,13 +134,68 @@ class ProductBenchmark {
   std::int64_t steps_done_ = 0;
 };
 
+// One matrix of each format and shape that the model has. A stack stands for one of its experts.
+absl::StatusOr<std::vector<WeightsSource>> SourcesOfModel(const ModelFile& model) {
+  std::vector<WeightsSource> matrices;
+  for (const TensorInfo& tensor : model.tensors()) {
+    if (!tensor.format || tensor.shape.size() < 2 || tensor.bytes == 0) continue;
+    NYBBLE_ASSIGN_OR_RETURN(const WeightsSource stack, model.Source(tensor.name));
+    WeightsInfo info = stack.info();
+    info.experts = 1;
+    if (std::ranges::find(matrices, info, &WeightsSource::info) != matrices.end()) continue;
+    const auto read = [stack](std::int64_t row, std::span<std::byte> bytes) {
+      return stack.ReadRows(row, bytes);
+    };
+    const std::span<const std::int32_t> order = stack.input_order();
+    NYBBLE_ASSIGN_OR_RETURN(const WeightsSource matrix,
+                            WeightsSource::FromReader(info, read, {order.begin(), order.end()}));
+    matrices.push_back(matrix.Named(tensor.name));
+  }
+  if (matrices.empty())
+    return NotFound("%s has no matrix that Nybble can read", model.files().front());
+  return matrices;
+}
+
+std::vector<std::int64_t> DefaultRows(bool gpu, bool quick) {
+  if (!gpu) return {1, 8, quick ? 64 : 128};
+  if (quick) return {1, 8, 512};
+  return {1, 8, 16, 32, 64, 128, 512, 2048};
+}
+
 }  // namespace
 
-absl::StatusOr<Report> TimeProducts(ComputeBackend& backend, const Plan& plan) {
+absl::Status BenchProducts(const Options& options) {
+  std::optional<ModelFile> file;
+  if (!options.model.empty()) {
+    if (!options.formats.empty() || !options.shapes.empty()) {
+      return cli::BadUsage(
+          "--format and --shape describe random weights, and cannot go with a model");
+    }
+    NYBBLE_ASSIGN_OR_RETURN(file, ModelFile::Open(options.model));
+  }
+  std::optional<OutputFile> plot;
+  if (!options.plot.empty()) {
+    NYBBLE_ASSIGN_OR_RETURN(plot, cli::PrepareOutput(options.plot, file ? &*file : nullptr));
+  }
+  NYBBLE_ASSIGN_OR_RETURN(const auto backend, cli::OpenBackend(options.backend, options.threads));
+  const bool gpu = IsGpu(*backend);
+  std::vector<Shape> shapes(kLayerShapes.begin(), kLayerShapes.end());
+  if (options.quick && !gpu) shapes = {{4096, 4096}};
+  NYBBLE_ASSIGN_OR_RETURN(shapes, options.ShapesOr(shapes));
+  NYBBLE_ASSIGN_OR_RETURN(Plan plan, options.StartPlan(*backend, DefaultRows(gpu, options.quick)));
+  NYBBLE_ASSIGN_OR_RETURN(plan.matrices,
+                          file ? SourcesOfModel(*file) : options.RandomMatrices(shapes));
+
   Report report;
-  NYBBLE_ASSIGN_OR_RETURN(Rig rig, Rig::Create(backend, plan, report));
-  NYBBLE_RETURN_IF_ERROR(ProductBenchmark(backend, plan, rig, report).Run());
-  return report;
+  NYBBLE_ASSIGN_OR_RETURN(Rig rig, Rig::Create(*backend, plan, report));
+  NYBBLE_RETURN_IF_ERROR(ProductBenchmark(*backend, plan, rig, report).Run());
+  NYBBLE_RETURN_IF_ERROR(options.CheckReported(report));
+  if (!file && std::ranges::equal(shapes, kLayerShapes)) {
+    report.layer = SumOverShapes(report.results, kLayerShapes.size());
+  }
+  // A picture on standard output has that to itself.
+  if (!plot || !plot->is_standard_output()) options.Print(report);
+  return plot ? plot->Write(Plot(report)) : absl::OkStatus();
 }
 
 }  // namespace nybble::bench

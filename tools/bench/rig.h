@@ -12,8 +12,8 @@
 
 #include "absl/status/statusor.h"
 #include "nybble/compute_backend.h"
-#include "tools/bench/benchmark.h"
 #include "tools/bench/peer.h"
+#include "tools/bench/plan.h"
 
 namespace nybble::bench {
 

@@ -10,6 +10,7 @@
 
 #include "models/engine/stopwatch.h"
 #include "nybble/model_file.h"
+#include "tools/cli/model_options.h"
 #include "tools/cli/output.h"
 
 namespace nybble::bench {
@@ -142,11 +143,21 @@ absl::Status WholeModel::CheckArguments() const {
   return CheckRange("--repetitions", repetitions_.value_or(1), 1, kMostRepetitions);
 }
 
-absl::Status WholeModel::Run(cli::ModelOptions options, bool quick, bool json) const {
+absl::Status WholeModel::Run(const Options& given) const {
+  if (!given.model.empty() || !given.formats.empty() || !given.shapes.empty() ||
+      !given.rows.empty() || given.experts || given.top || given.elementwise ||
+      given.batch_invariant || given.act_order || !given.kernels.empty() ||
+      !given.skipped.empty() || given.milliseconds || !given.plot.empty()) {
+    return cli::BadUsage("--model cannot go with MODEL or the options for single products");
+  }
+  if (given.activations.size() > 1) return cli::BadUsage("--model takes one type of --activations");
+  cli::ModelOptions options = {
+      .backend = given.backend, .threads = given.threads, .precision = given.precision};
+  if (!given.activations.empty()) options.activations = given.activations.front();
   options.batch = batch_.value_or(options.batch);
   NYBBLE_RETURN_IF_ERROR(options.Check());
-  const std::int64_t prompt = prompt_tokens_.value_or(quick ? 64 : 512);
-  const std::int64_t generated = generated_tokens_.value_or(quick ? 16 : 128);
+  const std::int64_t prompt = prompt_tokens_.value_or(given.quick ? 64 : 512);
+  const std::int64_t generated = generated_tokens_.value_or(given.quick ? 16 : 128);
   std::vector<Test> tests;
   std::int64_t context = 0;
   for (const std::int64_t depth : depths_.empty() ? std::vector<std::int64_t>{0} : depths_) {
@@ -159,11 +170,11 @@ absl::Status WholeModel::Run(cli::ModelOptions options, bool quick, bool json) c
   NYBBLE_ASSIGN_OR_RETURN(cli::RunningModel running,
                           cli::RunningModel::Start(checkpoint, options, context));
   for (Test& test : tests) {
-    NYBBLE_RETURN_IF_ERROR(Timer(running).Time(repetitions_.value_or(quick ? 2 : 5), test));
+    NYBBLE_RETURN_IF_ERROR(Timer(running).Time(repetitions_.value_or(given.quick ? 2 : 5), test));
   }
 
   const DeviceDescription& device = running.backend->Describe();
-  if (json) {
+  if (given.json) {
     PrintAsJson({{"backend", device.backend},
                  {"device", device.name},
                  {"threads", device.host_threads},

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "tools/bench/options.h"
 #include "tools/cli/command.h"
-#include "tools/cli/model_options.h"
 
 namespace nybble::bench {
 
@@ -20,7 +20,7 @@ class WholeModel {
   bool is_chosen() const { return !model_.empty(); }
   absl::Status CheckArguments() const;
 
-  absl::Status Run(cli::ModelOptions options, bool quick, bool json) const;
+  absl::Status Run(const Options& given) const;
 
  private:
   std::string model_;
