@@ -134,6 +134,28 @@ class Converter : public Narrower {
     return {.x = View(op.x), .ids = View(op.ids), .require_finite = op.require_finite != 0};
   }
 
+  absl::StatusOr<Layer> Convert(const NybbleFeedForward& op) {
+    const GatedMlp mlp = {.gate = WeightsOf(op.gate),
+                          .up = WeightsOf(op.up),
+                          .down = WeightsOf(op.down),
+                          .x = View(op.x),
+                          .y = View(op.y),
+                          .norm = Norm(op),
+                          .activation = To<Activation>(op.activation, "activation"),
+                          .accumulate = op.accumulate != 0,
+                          .precision = To<Precision>(op.precision, "precision"),
+                          .batch_invariant = op.batch_invariant != 0};
+    if (op.router != nullptr) {
+      return MixtureOfExperts{.router = WeightsOf(op.router),
+                              .top = op.top != 0 ? To<int>(op.top, "top") : MixtureOfExperts().top,
+                              .renormalize = op.softmax_over_all == 0,
+                              .experts = mlp,
+                              .expert_places = Optional(op.expert_places)};
+    }
+    if (op.top == 0 && op.softmax_over_all == 0 && !Optional(op.expert_places)) return mlp;
+    return InvalidArgument("top, softmax_over_all and expert_places need a router");
+  }
+
   Copy Convert(const NybbleCopy& op) { return {.from = View(op.from), .to = View(op.to)}; }
   Fill Convert(const NybbleFill& op) { return {.to = View(op.to), .value = op.value}; }
 
@@ -196,6 +218,31 @@ class Converter : public Narrower {
   }
 };
 
+// The bytes that C's fields take for a member, or for all those in a table.
+template <typename T>
+constexpr std::size_t BytesInC() {
+  if constexpr (HasTable<T>) {
+    return std::apply(
+        []<typename... Each>(Each...) { return (BytesInC<typename Each::Type>() + ...); },
+        kTable<T>.members);
+  } else if constexpr (requires(T member) { member.has_value(); }) {
+    return BytesInC<typename T::value_type>();
+  } else if constexpr (std::is_same_v<T, TensorView>) {
+    return sizeof(NybbleTensor);
+  } else {
+    // A list has a count, and a function a context.
+    return std::is_scalar_v<T> || std::is_same_v<T, Weights> ? 8 : 16;
+  }
+}
+
+// Holds C's structs to the tables.
+template <typename Struct, typename Op>
+absl::Status UseIfComplete(const Op& op, absl::FunctionRef<absl::Status(const Operation&)> use) {
+  static_assert(sizeof(Struct) == sizeof(Header) + BytesInC<Op>(), "C lacks one of its members");
+  return use(op);
+}
+static_assert(sizeof(NybbleFeedForward) == sizeof(std::size_t) + BytesInC<MixtureOfExperts>());
+
 using Use = absl::FunctionRef<absl::Status(const Operation&)>;
 
 template <typename Struct>
@@ -205,9 +252,9 @@ absl::Status UseAs(const void* operation, Use use) {
   const auto converted = converter.Convert(given);
   NYBBLE_RETURN_IF_ERROR(converter.status());
   if constexpr (requires { converted.ok(); }) {
-    return converted.ok() ? use(*converted) : converted.status();
+    return converted.ok() ? UseIfComplete<Struct>(*converted, use) : converted.status();
   } else {
-    return use(converted);
+    return UseIfComplete<Struct>(converted, use);
   }
 }
 
@@ -221,6 +268,14 @@ absl::Status UseAsTransfer(const void* operation, Use use) {
 }
 
 }  // namespace
+
+absl::StatusOr<Layer> ReadLayer(const NybbleFeedForward* layer) {
+  NYBBLE_ASSIGN_OR_RETURN(const NybbleFeedForward given, Read(layer));
+  Converter converter;
+  absl::StatusOr<Layer> converted = converter.Convert(given);
+  NYBBLE_RETURN_IF_ERROR(converter.status());
+  return converted;
+}
 
 absl::Status WithOperation(const void* operation, Use use) {
   Header header = {};

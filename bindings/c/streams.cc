@@ -14,6 +14,22 @@ struct NybbleGraph {
 };
 
 namespace nybble::c_api {
+namespace {
+
+// Calls `use` with the layer's own struct and the workspace.
+template <typename Use>
+NybbleStatus* WithLayer(NybbleStream* stream, const NybbleFeedForward* layer, void* workspace,
+                        std::size_t size, const Use& use) {
+  return Call({NYBBLE_REQUIRED(stream), NYBBLE_REQUIRED(layer)}, [&] {
+    NYBBLE_ASSIGN_OR_RETURN(const auto memory,
+                            SpanOf(static_cast<std::byte*>(workspace), size, "workspace"));
+    NYBBLE_ASSIGN_OR_RETURN(const Layer converted, ReadLayer(layer));
+    return std::visit([&](const auto& each) { return use(each, memory); }, converted);
+  });
+}
+
+}  // namespace
+
 extern "C" {
 
 NYBBLE_API NybbleStatus* nybble_stream_create(NybbleBackend* backend, NybbleStream** stream) {
@@ -100,6 +116,31 @@ NYBBLE_API NybbleStatus* nybble_stream_replay(NybbleStream* stream, const Nybble
 }
 
 NYBBLE_API void nybble_graph_destroy(NybbleGraph* graph) { delete graph; }
+
+NYBBLE_API NybbleStatus* nybble_layer_workspace_bytes(const NybbleFeedForward* layer,
+                                                      size_t* size) {
+  return Call({NYBBLE_REQUIRED(layer), NYBBLE_REQUIRED(size)}, [&] {
+    NYBBLE_ASSIGN_OR_RETURN(const Layer converted, ReadLayer(layer));
+    return Store(std::visit([](const auto& each) { return WorkspaceBytes(each); }, converted),
+                 size);
+  });
+}
+
+NYBBLE_API NybbleStatus* nybble_stream_reserve_layer(NybbleStream* stream,
+                                                     const NybbleFeedForward* layer,
+                                                     void* workspace, size_t size) {
+  return WithLayer(stream, layer, workspace, size, [&](const auto& each, auto memory) {
+    return ReserveLayer(stream->value, each, memory);
+  });
+}
+
+NYBBLE_API NybbleStatus* nybble_stream_run_layer(NybbleStream* stream,
+                                                 const NybbleFeedForward* layer, void* workspace,
+                                                 size_t size) {
+  return WithLayer(stream, layer, workspace, size, [&](const auto& each, auto memory) {
+    return RunLayer(stream->value, each, memory);
+  });
+}
 
 }  // extern "C"
 }  // namespace nybble::c_api

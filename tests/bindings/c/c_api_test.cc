@@ -259,6 +259,44 @@ TEST_F(CApiOnMock, AProductWorksAfterScratchRanOut) {
   EXPECT_THAT(Download(product_.y), ElementsAre(3, 4));
 }
 
+// With the identity for every matrix, it adds relu(x) * x to y. One expert takes all the weight.
+TEST_F(CApiOnMock, RunsWholeLayers) {
+  Upload({3, -4});
+  for (const NybbleWeights* router : std::array<NybbleWeights*, 2>{nullptr, weights_}) {
+    NybbleFeedForward layer = {
+        sizeof(layer),         weights_, weights_, weights_, product_.x, product_.y,
+        NYBBLE_ACTIVATION_RELU};
+    if (router != nullptr) {
+      layer.router = router;
+      layer.expert_places = Floats(1, 2);
+      layer.expert_places.dtype = NYBBLE_I32;
+      ASSERT_OK(Run(NybbleFill{sizeof(NybbleFill), NYBBLE_OP_FILL, layer.expert_places, 0}));
+      layer.accumulate = 1;
+    }
+    std::size_t size = 0;
+    ASSERT_OK(Take(nybble_layer_workspace_bytes(&layer, &size)));
+    void* workspace = Floats(1, static_cast<std::int64_t>(size)).data;
+    ASSERT_OK(Take(nybble_stream_reserve_layer(stream_, &layer, workspace, size)));
+    EXPECT_THAT(Take(nybble_stream_run_layer(stream_, &layer, workspace, size - 1)),
+                StatusIs(kInvalidArgument, "workspace"));
+    ASSERT_OK(Take(nybble_stream_run_layer(stream_, &layer, workspace, size)));
+    EXPECT_THAT(Download(product_.y), ElementsAre(router != nullptr ? 18 : 9, 0));
+    layer.router = nullptr;
+    layer.top = 2;
+    EXPECT_THAT(Take(nybble_layer_workspace_bytes(&layer, &size)),
+                StatusIs(kInvalidArgument, "need a router"));
+  }
+}
+
+TEST_F(CApiOnMock, ConstantWeightsAreTheSameMatrix) {
+  NybbleWeights* constant = nullptr;
+  ASSERT_OK(Take(nybble_weights_as_constant(weights_, &constant)));
+  product_.weights = constant;
+  ASSERT_OK(Run(product_));
+  EXPECT_THAT(Download(product_.y), ElementsAre(3, 4));
+  nybble_weights_destroy(constant);
+}
+
 TEST_F(CApiOnMock, TwoUploadsToOneBufferGiveTwoResults) {
   const NybbleTensor first = product_.y;
   ASSERT_OK(Run(product_));

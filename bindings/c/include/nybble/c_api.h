@@ -582,6 +582,41 @@ NYBBLE_API NybbleStatus* nybble_stream_end_capture(NybbleStream* stream, NybbleG
 NYBBLE_API NybbleStatus* nybble_stream_replay(NybbleStream* stream, const NybbleGraph* graph);
 NYBBLE_API void nybble_graph_destroy(NybbleGraph* graph);
 
+// Whole layers ------------------------------------------------------------------------------------
+
+// y = (activation(h G^T) * (h U^T)) D^T, where h is x or its norm. y may be x itself. With a
+// router it is a mixture of experts, and the three matrices are stacks.
+typedef struct NybbleFeedForward {
+  size_t struct_size;
+  const NybbleWeights* gate;  // If it is null, `up` is G and then U.
+  const NybbleWeights* up;
+  const NybbleWeights* down;
+  NybbleTensor x;
+  NybbleTensor y;
+  NybbleActivation activation;  // Most models have NYBBLE_ACTIVATION_SILU.
+  NybbleTensor norm_weight;
+  double norm_epsilon;
+  NybbleBool accumulate;
+  NybblePrecision precision;
+  NybbleBool batch_invariant;
+  // These need a router, and are as in NybbleRoute and NybbleGroupedLinear.
+  const NybbleWeights* router;
+  int64_t top;
+  NybbleBool softmax_over_all;
+  NybbleTensor expert_places;
+} NybbleFeedForward;
+
+// A workspace holds the values between a layer's operations. It is device memory at a multiple of
+// NYBBLE_ALIGNMENT, and must outlive the work. Layers on one stream can share it.
+NYBBLE_API NybbleStatus* nybble_layer_workspace_bytes(const NybbleFeedForward* layer, size_t* size);
+// Grows the stream's scratch now, as a capture needs beforehand.
+NYBBLE_API NybbleStatus* nybble_stream_reserve_layer(NybbleStream* stream,
+                                                     const NybbleFeedForward* layer,
+                                                     void* workspace, size_t size);
+NYBBLE_API NybbleStatus* nybble_stream_run_layer(NybbleStream* stream,
+                                                 const NybbleFeedForward* layer, void* workspace,
+                                                 size_t size);
+
 // NOLINTEND(modernize-use-using, readability-identifier-naming)
 
 #ifdef __cplusplus
