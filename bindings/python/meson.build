@@ -29,6 +29,7 @@ python_extension = python.extension_module(
     'native/mock.cc',
     'native/models.cc',
     'native/module.cc',
+    'native/streams.cc',
   ),
   include_directories: root_include,
   dependencies: [nybble_dep, nanobind_dep],

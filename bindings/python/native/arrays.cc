@@ -37,13 +37,14 @@ nb::object Import(nb::handle source, bool writable) {
 
 nb::ndarray<nb::array_api> Export(Address address, const TypeTuple& type,
                                   const std::vector<std::size_t>& shape,
+                                  const std::vector<std::int64_t>& strides,
                                   const std::tuple<int, int>& device, nb::handle owner) {
   const auto [code, bits, lanes] = type;
   return {reinterpret_cast<void*>(address),
           shape.size(),
           shape.data(),
           owner,
-          /*strides=*/nullptr,
+          strides.data(),
           {code, bits, lanes},
           std::get<0>(device),
           std::get<1>(device)};

@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "bindings/python/native/support.h"
+#include "nybble/version.h"
 #include "nybble/weights_source.h"
 
 namespace nybble::python {
@@ -79,5 +80,6 @@ NB_MODULE(_core, module) {
   nybble::python::DefineArrays(module);
   nybble::python::DefineModels(module);
   nybble::python::DefineBackends(module);
+  nybble::python::DefineStreams(module);
   nybble::python::DefineMock(module);
 }

@@ -65,6 +65,7 @@ Format FormatNamed(const std::string& name);
 void DefineArrays(nb::module_& module);
 void DefineModels(nb::module_& module);
 void DefineBackends(nb::module_& module);
+void DefineStreams(nb::module_& module);
 void DefineMock(nb::module_& module);
 
 }  // namespace nybble::python

@@ -1,18 +1,18 @@
 """Products of activations and quantized LLM weights, on numpy arrays or anything with DLPack.
 
-`nybble.torch` has layers for PyTorch, and `nybble.testing` controls the mock device.
+`nybble.ops` has every device operation, `nybble.torch` has layers for PyTorch, and `nybble.testing`
+controls the mock device.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
-from nybble import _core
+from nybble import _core, ops
 from nybble._arrays import Array
 from nybble._backend import (
     Backend,
     BackendInfo,
     DeviceInfo,
-    Stream,
     create_backend,
     list_backends,
 )
@@ -28,6 +28,7 @@ from nybble._errors import (
     UnimplementedError,
 )
 from nybble._model import Model, TensorInfo, open_model
+from nybble._stream import Event, Graph, Stream
 from nybble._weights import Weights, WeightsInfo, WeightsSource, quantize
 
 __version__: str = _core.version
@@ -39,7 +40,9 @@ __all__ = [
     "DataLossError",
     "DeviceInfo",
     "Error",
+    "Event",
     "FailedPreconditionError",
+    "Graph",
     "InternalError",
     "InvalidArgumentError",
     "Model",
@@ -55,6 +58,7 @@ __all__ = [
     "create_backend",
     "list_backends",
     "open_model",
+    "ops",
     "quantize",
 ]
 

@@ -9,7 +9,7 @@ import math
 import sys
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,15 +17,18 @@ from numpy.typing import NDArray
 from nybble import _core
 from nybble._errors import InvalidArgumentError
 
-DType = Literal["float32", "float16", "bfloat16"]
-DTYPES: tuple[DType, ...] = ("float32", "float16", "bfloat16")  # In the library's order.
-ITEM_BYTES: dict[DType, int] = {"float32": 4, "float16": 2, "bfloat16": 2}
-# dlpack.h's DLDataType: kDLFloat is 2 and kDLBfloat is 4, then bits and lanes.
+DType = Literal["float32", "float16", "bfloat16", "int32", "uint8"]
+DTYPES: tuple[DType, ...] = get_args(DType)  # In the library's order.
+FLOAT_DTYPES = DTYPES[:3]
+# dlpack.h's DLDataType: kDLInt is 0, kDLUInt 1, kDLFloat 2 and kDLBfloat 4; then bits and lanes.
 _DLPACK_TYPES: dict[DType, tuple[int, int, int]] = {
     "float32": (2, 32, 1),
     "float16": (2, 16, 1),
     "bfloat16": (4, 16, 1),
+    "int32": (0, 32, 1),
+    "uint8": (1, 8, 1),
 }
+ITEM_BYTES = {dtype: bits // 8 for dtype, (_, bits, _) in _DLPACK_TYPES.items()}
 _DTYPE_OF = {described: dtype for dtype, described in _DLPACK_TYPES.items()}
 
 
@@ -73,6 +76,16 @@ class View:
     @property
     def on_host(self) -> bool:
         return self.device[0] in HOST_TYPES
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.on_host and self.device[0] != DeviceType.CPU
+
+    @property
+    def is_row_major(self) -> bool:
+        usual = View.row_major(0, self.dtype, self.shape, HOST, None).strides
+        steps = zip(self.shape, self.strides, usual, strict=True)
+        return self.nbytes == 0 or all(extent == 1 or a == b for extent, a, b in steps)
 
     @property
     def nbytes(self) -> int:
@@ -143,7 +156,15 @@ def _capsule_of(array: Any, stream: int | None) -> object:
             return array.__dlpack__(stream=stream)
 
 
-def borrow(name: str, array: object, stream: int | None = None, writable: bool = False) -> View:
+def borrow(
+    name: str,
+    array: object,
+    stream: int | None = None,
+    writable: bool = False,
+    dtypes: tuple[DType, ...] = FLOAT_DTYPES,
+) -> View:
+    if isinstance(array, Array) and array.dtype in dtypes:
+        return array._view
     # Before 2.1, numpy's DLPack refuses read-only arrays.
     if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
         source = _capsule_of(array, stream)
@@ -158,16 +179,16 @@ def borrow(name: str, array: object, stream: int | None = None, writable: bool =
         problem = "is read-only, or cannot" if writable else "cannot"
         raise InvalidArgumentError(f"{name} {problem} be viewed as an array")
     address, described, shape, strides, device, owner = imported
-    if described not in _DTYPE_OF:
+    if _DTYPE_OF.get(described) not in dtypes:
         dtype = getattr(array, "dtype", f"DLPack's type {described}")
-        raise TypeError(f"{name} is {dtype}, but must be float32, float16 or bfloat16")
+        raise TypeError(f"{name} is {dtype}, but must be {', '.join(dtypes[:-1])} or {dtypes[-1]}")
     if not shape:
         raise InvalidArgumentError(f"{name} is a scalar")
     return View(address, _DTYPE_OF[described], tuple(shape), tuple(strides), device, owner)
 
 
 class Array:
-    """Row-major memory that a backend made. Another library's `from_dlpack` shares it."""
+    """Memory that a backend made, or a slice of it. Another library's `from_dlpack` shares it."""
 
     def __init__(self, view: View) -> None:
         self._view = view
@@ -180,10 +201,25 @@ class Array:
     def dtype(self) -> DType:
         return self._view.dtype
 
+    def __getitem__(self, slices: slice | tuple[slice, ...]) -> Array:
+        """A part that shares the memory, as in `qkv[:, :256]`."""
+        view = self._view
+        slices = slices if isinstance(slices, tuple) else (slices,)
+        if len(slices) > len(view.shape) or not all(isinstance(each, slice) for each in slices):
+            raise TypeError(f"{self!r} takes only a slice for each axis")
+        address, shape, strides = view.address, list(view.shape), list(view.strides)
+        for axis, each in enumerate(slices):
+            taken = range(view.shape[axis])[each]
+            address += (taken.start if taken else 0) * strides[axis] * ITEM_BYTES[view.dtype]
+            shape[axis], strides[axis] = len(taken), strides[axis] * taken.step
+        return Array(View(address, view.dtype, (*shape,), (*strides,), view.device, view.owner))
+
     def __dlpack__(self, **options: Any) -> Any:
         view = self._view
         described = _DLPACK_TYPES[view.dtype]
-        exported = _core.export_array(view.address, described, view.shape, view.device, view.owner)
+        exported = _core.export_array(
+            view.address, described, view.shape, view.strides, view.device, view.owner
+        )
         return exported.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:

@@ -5,23 +5,30 @@ from __future__ import annotations
 import dataclasses
 import threading
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any
 
 from numpy.typing import NDArray
 
 from nybble import _core
-from nybble._arrays import DTYPES, Array, DType, View, borrow, matrix_pairs, result_like
+from nybble._arrays import (
+    DTYPES,
+    FLOAT_DTYPES,
+    Array,
+    DType,
+    View,
+    borrow,
+    matrix_pairs,
+    result_like,
+)
 from nybble._call import Call, Memory
 from nybble._errors import InvalidArgumentError, index_of
+from nybble._stream import Stream, number_of
 from nybble._weights import Weights, WeightsSource
-
-Activation = Literal["relu", "silu", "gelu", "gelu_tanh"]
-Precision = Literal["default", "high"]
-_ACTIVATIONS = (None, *get_args(Activation))
+from nybble.ops import Activation, Precision
 
 
 def is_high(precision: Precision) -> bool:
-    return index_of(precision, get_args(Precision), "precision") == 1
+    return number_of("precision", precision) == 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,23 +61,6 @@ def create_backend(name: str = "auto", *, threads: int = 0) -> Backend:
     `threads` limits a backend that computes on the host. Zero means every core.
     """
     return Backend(_core.create_backend(name, threads))
-
-
-class Stream:
-    """Runs calls in order, asynchronously. `Backend.create_stream` makes one."""
-
-    def __init__(self, backend: Backend, native: _core.Stream) -> None:
-        self._backend = backend
-        self._native = native
-
-    @property
-    def native_handle(self) -> int:
-        """The cudaStream_t or hipStream_t; zero on a backend that has none."""
-        return self._native.native_handle()
-
-    def synchronize(self) -> None:
-        """Waits for the work, and raises a failure that was deferred."""
-        self._native.synchronize()
 
 
 class Backend:
@@ -126,7 +116,7 @@ class Backend:
         if accumulate and out is None:
             raise InvalidArgumentError("accumulate needs out")
         options = (
-            index_of(activation, _ACTIVATIONS, "activation"),
+            number_of("activation", activation),
             bool(accumulate),
             is_high(precision),
             bool(batch_invariant),
@@ -147,7 +137,7 @@ class Backend:
             right = call.matrix("b", b, rank=2)
             outputs = call.output(out, (*left.shape[:-1], right[3]), like=a)
             for rows, results in matrix_pairs(left, outputs):
-                call.stream.gemm(rows, right, results)
+                call.stream.run("Gemm", {"a": rows, "b": right, "c": results, "accumulate": False})
         return call.result
 
     def dequantize(self, weights: Weights, *, out: Any = None, stream: Stream | None = None) -> Any:
@@ -159,50 +149,52 @@ class Backend:
             matrix = call.output(out, weights.info.shape).matrix()
             if matrix is None:
                 raise InvalidArgumentError("the rows of out must be evenly spaced")
-            call.stream.dequantize(weights._native, matrix)
+            call.stream.run("Dequantize", {"weights": weights._native, "y": matrix, "rows": None})
         return call.result
 
-    def empty(self, shape: Sequence[int], dtype: DType = "float32") -> Array:
-        """New memory on the device."""
+    def empty(
+        self, shape: Sequence[int], dtype: DType = "float32", *, pinned: bool = False
+    ) -> Array:
+        """New memory on the device. Pinned memory is the host's, but a stream can use it."""
         index_of(dtype, DTYPES, "dtype")
-        return Array(self._memory.allocate(dtype, tuple(map(int, shape))))
+        return Array(self._memory.allocate(dtype, tuple(map(int, shape)), bool(pinned)))
 
     def copy(self, array: Any, *, out: Any, stream: Stream | None = None) -> Any:
         """Copies into `out`, converting its type, and returns `out`."""
-        with self._call(stream) as call:
+        with self._call(stream, DTYPES) as call:
             source = call.input("array", array)
             for rows, results in matrix_pairs(source, call.output(out, source.shape)):
-                call.stream.copy(rows, results)
+                call.stream.run("Copy", {"from": rows, "to": results})
         return out
 
     def upload(self, array: Any, dtype: DType | None = None) -> Array:
         """A copy on the device."""
-        view = borrow("array", array)
+        view = borrow("array", array, dtypes=DTYPES)
         result = self.empty(view.shape, dtype or view.dtype)
         self.copy(array, out=result)
         return result
 
     def download(self, array: Any) -> NDArray[Any]:
         """A copy in numpy, for which bfloat16 is widened to float32."""
-        view = borrow("array", array)
-        dtype: DType = "float16" if view.dtype == "float16" else "float32"
+        view = borrow("array", array, dtypes=DTYPES)
+        dtype: DType = "float32" if view.dtype == "bfloat16" else view.dtype
         result: NDArray[Any] = result_like(None, View.new_on_host(dtype, view.shape))
         self.copy(array, out=result)
         return result
 
     def create_stream(self, *, adopt: int | None = None) -> Stream:
         """`adopt` is the application's cudaStream_t or hipStream_t, and must outlive the result."""
-        return Stream(self, _core.Stream(self._native, adopt))
+        return Stream(self._memory, _core.Stream(self._native, adopt))
 
     def synchronize(self) -> None:
         """Waits for every stream, and raises a failure that was deferred."""
         self._native.synchronize()
 
-    def _call(self, stream: Stream | None) -> Call:
+    def _call(self, stream: Stream | None, dtypes: tuple[DType, ...] = FLOAT_DTYPES) -> Call:
         if stream is not None:
-            if stream._backend is not self:
+            if stream._memory is not self._memory:
                 raise InvalidArgumentError("the stream belongs to another backend")
-            return Call(self._memory, stream._native, asynchronous=True)
+            return Call(self._memory, stream._native, asynchronous=True, dtypes=dtypes)
         if not hasattr(self._per_thread, "stream"):
             self._per_thread.stream = _core.Stream(self._native, None)
-        return Call(self._memory, self._per_thread.stream, asynchronous=False)
+        return Call(self._memory, self._per_thread.stream, asynchronous=False, dtypes=dtypes)

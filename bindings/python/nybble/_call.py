@@ -8,6 +8,7 @@ from typing import Any
 
 from nybble import _core
 from nybble._arrays import (
+    FLOAT_DTYPES,
     HOST,
     ITEM_BYTES,
     Device,
@@ -38,18 +39,28 @@ class Memory:
         is_managed = view.device[0] == DeviceType.CUDA_MANAGED
         return view.device == self.device or (is_managed and self.device[0] == DeviceType.CUDA)
 
-    def allocate(self, dtype: DType, shape: tuple[int, ...]) -> View:
+    def allocate(self, dtype: DType, shape: tuple[int, ...], pinned: bool = False) -> View:
         size = View.row_major(0, dtype, shape, self.device, None).nbytes
         if not shape or min(shape) < 0 or size >= 2**63:
             raise InvalidArgumentError(f"an array cannot have the shape {shape}")
-        buffer = self._backend.allocate(max(size, ITEM_BYTES[dtype]))
-        return View.row_major(buffer.address(), dtype, shape, self.device, buffer)
+        buffer = self._backend.allocate(max(size, ITEM_BYTES[dtype]), pinned)
+        is_amd = self.device[0] == DeviceType.ROCM
+        pinned_device = (DeviceType.ROCM_HOST if is_amd else DeviceType.CUDA_HOST, 0)
+        device = pinned_device if pinned and self.device != HOST else self.device
+        return View.row_major(buffer.address(), dtype, shape, device, buffer)
 
 
 class Call:
     """The operands of one call. Unless it is asynchronous, leaving it waits for the work."""
 
-    def __init__(self, memory: Memory, stream: _core.Stream, asynchronous: bool) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        stream: _core.Stream,
+        asynchronous: bool,
+        dtypes: tuple[DType, ...] = FLOAT_DTYPES,
+    ) -> None:
+        self._dtypes = dtypes
         self.stream = stream
         self.result: Any = None
         self._memory = memory
@@ -110,7 +121,7 @@ class Call:
         return staged
 
     def _borrow(self, name: str, array: object, writable: bool) -> View:
-        view = borrow(name, array, self.stream.native_handle(), writable)
+        view = borrow(name, array, self.stream.native_handle(), writable, self._dtypes)
         self._alive.append(view)
         if self._memory.holds(view) or (view.on_host and not self._asynchronous):
             return view
@@ -127,7 +138,8 @@ class Call:
             bits = host.host_bits()
             bits = bits if bits.flags.c_contiguous else bits.copy()
             # A copy is not pinned, so it has been read on return.
-            self.stream.upload(bits.ctypes.data, staged.address, staged.nbytes)
+            members = {"from": (bits.ctypes.data, staged.nbytes), "to": staged.address}
+            self.stream.run("Upload", members)
         return staged
 
     def _finish(self) -> None:
@@ -138,7 +150,8 @@ class Call:
             staged, host = self._download
             landing = View.new_on_host(host.dtype, host.shape)
             self._alive.append(landing)
-            self.stream.download(staged.address, landing.address, staged.nbytes)
+            members = {"from": staged.address, "to": (landing.address, staged.nbytes)}
+            self.stream.run("Download", members)
             self.stream.synchronize()
             host.host_bits()[...] = landing.host_bits()
         if self._new_result is not None:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nybble import _core
-from nybble._arrays import DTYPES, DType
+from nybble._arrays import FLOAT_DTYPES, DType
 from nybble._errors import InvalidArgumentError, index_of
 
 Zeros = Literal["none", "integer", "real"]
@@ -52,7 +52,7 @@ def to_native(info: WeightsInfo) -> _core._Info:
         info.inputs,
         info.experts,
         info.group_size,
-        index_of(info.scale_type, DTYPES, "scale_type"),
+        index_of(info.scale_type, FLOAT_DTYPES, "scale_type"),
         index_of(info.zeros, _ZEROS, "zeros"),
         info.reordered_columns,
     )
@@ -66,7 +66,7 @@ def from_native(info: _core._Info) -> WeightsInfo:
         inputs,
         experts=experts,
         group_size=group_size,
-        scale_type=DTYPES[scale_type],
+        scale_type=FLOAT_DTYPES[scale_type],
         zeros=_ZEROS[zeros],
         reordered_columns=reordered_columns,
     )

@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection
 
 import torch
 
-from nybble._backend import Precision
 from nybble._errors import InvalidArgumentError
 from nybble._model import Model, open_model
 from nybble._weights import WeightsSource
+from nybble.ops import Precision
 from nybble.torch._gguf_layout import as_halves, rotated_heads
 from nybble.torch._linear import Linear, tied_embeddings
 from nybble.torch._matching import LayerMatch, Matching, Slot

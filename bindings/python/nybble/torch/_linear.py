@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from nybble._backend import Precision, is_high
+from nybble._backend import is_high
 from nybble._errors import Error, FailedPreconditionError, InvalidArgumentError
 from nybble._weights import WeightsInfo, WeightsSource
+from nybble.ops import Precision
 from nybble.torch import _ops, _runtime, _state
 
 # Later releases of torch are dropping `torch.jit.trace`.

@@ -232,5 +232,7 @@ def dequantize(packed: torch.Tensor, description: str, dtype: torch.dtype) -> to
     outputs, inputs = borrowed.outputs, borrowed.inputs
     values = packed.new_empty((outputs, inputs), dtype=dtype)
     view = (values.data_ptr(), _dtype_of("dtype", values, device), outputs, inputs, inputs, 1)
-    device.current_stream().dequantize(borrowed.weights, view)
+    device.current_stream().run(
+        "Dequantize", {"weights": borrowed.weights, "y": view, "rows": None}
+    )
     return values
