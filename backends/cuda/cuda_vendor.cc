@@ -149,6 +149,7 @@ absl::StatusOr<DeviceDescription> DescribeDevice(int index) {
                            .index = index,
                            .name = properties.name,
                            .memory_bytes = static_cast<std::int64_t>(properties.totalGlobalMem),
+                           .arithmetic = Arithmetic::kF16,
                            .status = cuda::CheckCompiledFor(
                                10 * properties.major + properties.minor, NYBBLE_NVIDIA_TARGETS)};
 }

@@ -122,7 +122,6 @@ std::shared_ptr<Device> MakeGpuDevice(std::shared_ptr<Vendor> vendor) {
 }
 
 DeviceDescription CompleteDescription(DeviceDescription description) {
-  description.arithmetic = Arithmetic::kF16;
   description.fields = {Field::kInputScale,   Field::kBias,         Field::kActivation,
                         Field::kAccumulate,   Field::kPrecision,    Field::kBatchInvariant,
                         Field::kRowIds,       Field::kNorm,         Field::kGating,

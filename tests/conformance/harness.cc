@@ -1,7 +1,9 @@
 #include "tests/conformance/harness.h"
 
+#include <iostream>
 #include <vector>
 
+#include "absl/strings/str_format.h"
 #include "nybble/extensions.h"
 
 namespace nybble::testing {
@@ -40,6 +42,7 @@ class ConformanceTest : public ::testing::Test {
     ReportFailedCalls(target_, [&] {
       Harness harness(target_, Must(target_.create()));
       body_(harness);
+      harness.ReportRefusals();
       Must(harness.stream().Synchronize());
     });
   }
@@ -87,7 +90,24 @@ void Harness::ForEachKernel(const std::function<void()>& body) {
 }
 
 bool Harness::ForcedKernelRefuses(const Operation& product) {
-  return !forced_kernel_.empty() && absl::IsUnimplemented(backend_->Supports(product));
+  if (forced_kernel_.empty()) return false;
+  ++offered_[forced_kernel_];
+  const absl::Status status = backend_->Supports(product);
+  if (!absl::IsUnimplemented(status)) return false;
+  ++refused_[forced_kernel_];
+  first_refusal_.Update(status);
+  return true;
+}
+
+void Harness::ReportRefusals() const {
+  if (refused_.empty()) return;
+  std::string text;
+  for (const auto& [kernel, count] : refused_) {
+    absl::StrAppendFormat(&text, "%s %d of %d, ", kernel, count, offered_.at(kernel));
+  }
+  absl::StrAppendFormat(&text, "first with: %s", first_refusal_.message());
+  ::testing::Test::RecordProperty("refused", text);
+  std::cout << "[  REFUSED ] " << text << "\n";
 }
 
 }  // namespace conformance

@@ -4,6 +4,7 @@
 #define NYBBLE_TESTS_CONFORMANCE_HARNESS_H_
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <utility>
@@ -45,14 +46,17 @@ class Harness {
   // Calls `body` under the backend's own choice of kernel, and then with each kernel forced.
   void ForEachKernel(const std::function<void()>& body);
   const std::string& forced_kernel() const { return forced_kernel_; }
-  // Whether a kernel is forced that cannot compute the product.
+  // Whether a kernel is forced that cannot compute the product. The test's output then says so.
   bool ForcedKernelRefuses(const Operation& product);
+  void ReportRefusals() const;
 
  private:
   const ConformanceTarget& target_;
   std::shared_ptr<ComputeBackend> backend_;
   Stream stream_;
   std::string forced_kernel_;
+  std::map<std::string, int> offered_, refused_;  // Products, by kernel.
+  absl::Status first_refusal_;
 };
 
 // Each call must be InvalidArgument, both to `Supports` and to `Run`.

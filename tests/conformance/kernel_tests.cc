@@ -1,6 +1,7 @@
 // Every kernel with every format, at and around the edges of its tiles: 8 to 256 activation rows by
 // 16 to 256 outputs, in steps of 64 to 256 inputs.
 
+#include <algorithm>
 #include <set>
 #include <string>
 #include <vector>
@@ -44,6 +45,18 @@ CONFORMANCE_FORMAT_TEST(Kernels, SmallTiles) {
                {17, 65, {1, 3, 9, 17, 65}},
                {33, 520, {1, 4, 5, 6, 15, 31}},
                {65, 160, {1, 8, 130}}});
+}
+
+// Other tests pass over what a forced kernel refuses, so one that refused all would go untested.
+CONFORMANCE_TEST(Kernels, EachTakesSomeProduct) {
+  std::vector<Product> products;
+  for (const TestFormat& format : {kQ4K, TestFormat{Format::kF16}}) {
+    for (const int rows : {1, 8, 300}) {
+      products.emplace_back(harness, MakeWeights(harness, format.Shape(256, 512)),
+                            ProductOptions{rows});
+    }
+  }
+  harness.ForEachKernel([&] { EXPECT_TRUE(std::ranges::any_of(products, &Product::Check)); });
 }
 
 CONFORMANCE_FORMAT_TEST(Kernels, LargeTiles) {

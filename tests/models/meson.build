@@ -18,6 +18,7 @@ test(
     dependencies: [test_dep, models_dep, test_models_dep],
     kwargs: test_build,
   ),
+  env: fixtures_env,
   depends: plugins,
   # Only the loader has threads, which is too little to repay a build with ThreadSanitizer.
   suite: get_option('b_sanitize') == 'thread' ? ['models'] : ['models', 'cpu', 'mock', 'cuda', 'hip'],

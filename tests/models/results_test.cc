@@ -3,8 +3,10 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <iterator>
 #include <map>
 #include <span>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -20,21 +22,14 @@ namespace {
 using ::testing::FloatNear;
 using ::testing::Pointwise;
 
-// The first logits of each variant after `SomeTokens(40)`, without flash attention.
-const std::map<std::string, std::vector<float>>& ExpectedLogits() {
-  static const std::map<std::string, std::vector<float>> logits = {
-      {"biases", {1.0199, 0.3055, -1.6883, -0.5081, -1.5332, -1.4135}},
-      {"fused_qkv", {-0.7099, -0.2531, -0.5069, -0.0748, -0.3067, -1.3652}},
-      {"llama", {-0.3292, -1.1040, -0.5031, -1.0837, -0.7216, -0.1094}},
-      {"mixed_formats", {-0.4385, 1.3913, 0.2516, -0.6795, -0.1647, -2.0963}},
-      {"mixtral", {-0.9660, -1.7899, -0.7934, 0.7518, 0.2341, 2.7790}},
-      {"qwen2", {-0.4383, 1.3912, 0.2518, -0.6794, -0.1646, -2.0961}},
-      {"qwen3", {-0.6089, -0.3122, -0.7474, -0.0163, -1.0182, -0.1520}},
-      {"qwen3moe", {0.1342, 0.9564, 0.0059, -0.4980, 0.7166, -0.1476}},
-      {"rope_divisors", {0.8427, 1.1513, -0.3503, -2.2310, 0.2396, -0.0592}},
-      {"tied", {1.4562, -0.5404, 0.9974, -0.4943, -0.3652, 1.0663}},
-      {"yarn", {-0.9276, -0.0201, -0.6049, -0.7105, -1.2095, 0.4688}},
-  };
+// Each line has a variant's name, and its logits after `SomeTokens(40)` without flash attention.
+std::map<std::string, std::vector<float>> ExpectedLogits() {
+  std::map<std::string, std::vector<float>> logits;
+  std::istringstream lines(ReadFile(Fixture("llama_cpp_logits.txt")));
+  for (std::string name, values; lines >> name && std::getline(lines, values);) {
+    std::istringstream numbers(values);
+    logits[name].assign(std::istream_iterator<float>(numbers), {});
+  }
   return logits;
 }
 
@@ -43,6 +38,7 @@ class Models : public OnEveryBackend {
   // Reads 39 tokens in batches and one in a step, and then all 40 as a prompt.
   void ExpectLogits(const models::DecoderOptions& options, float tolerance) {
     const Tokens tokens = SomeTokens(40);
+    const std::map<std::string, std::vector<float>> expected = ExpectedLogits();
     for (const auto& [name, variant] : ModelVariants()) {
       SCOPED_TRACE(name);
       ASSERT_OK_AND_ASSIGN(LoadedModel loaded, LoadedModel::From(*backend_, variant, options));
@@ -51,10 +47,9 @@ class Models : public OnEveryBackend {
         if (known != 0) {
           ASSERT_OK(loaded.sequence.Append(std::span(tokens).first(known)));
         }
-        ASSERT_OK_AND_ASSIGN(std::vector<float> logits,
+        ASSERT_OK_AND_ASSIGN(const std::vector<float> logits,
                              loaded.LogitsAfter(std::span(tokens).subspan(known)));
-        logits.resize(ExpectedLogits().at(name).size());
-        EXPECT_THAT(logits, Pointwise(FloatNear(tolerance), ExpectedLogits().at(name)));
+        EXPECT_THAT(logits, Pointwise(FloatNear(tolerance), expected.at(name)));
       }
     }
   }

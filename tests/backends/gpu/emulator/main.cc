@@ -48,7 +48,11 @@ class EmulatedVendor final : public FloatVendor<Runtime> {
   void Leave(const ThreadState& /*earlier*/) override {}
 
   DeviceDescription Describe() const override {
-    return {.backend = "emulated", .name = "Emulated GPU", .memory_bytes = Runtime::kMemoryBytes};
+    return {.backend = "emulated",
+            .name = "Emulated GPU",
+            .memory_bytes = Runtime::kMemoryBytes,
+            // CUDA's attention rounds to f16.
+            .arithmetic = wave_lanes_ == kLanes ? Arithmetic::kF16 : Arithmetic::kF32};
   }
   int multiprocessors() const override { return 4; }
 
