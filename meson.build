@@ -1,7 +1,11 @@
 project(
   'nybble',
   'cpp',
-  version: '0.1.0',
+  version: run_command(
+    ['sed', '-n', 's/^#define NYBBLE_VERSION "\\(.*\\)"/\\1/p'],
+    files('base/include/nybble/version.h'),
+    check: true,
+  ).stdout().strip(),
   meson_version: '>=1.7',
   default_options: [
     'cpp_std=c++20',
@@ -16,7 +20,6 @@ project(
 )
 
 cpp = meson.get_compiler('cpp')
-add_project_arguments('-DNYBBLE_VERSION="@0@"'.format(meson.project_version()), language: 'cpp')
 threads_dep = dependency('threads')
 
 # Shared, because statuses and containers cross between the core library and its plug-ins.

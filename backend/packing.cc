@@ -12,6 +12,7 @@
 #include "base/arithmetic.h"
 #include "base/status.h"
 #include "nybble/compute_backend.h"
+#include "nybble/version.h"
 
 namespace nybble {
 namespace {

@@ -10,7 +10,6 @@ subdir('bench')
 nybble_command = executable(
   'nybble',
   command_sources,
-  cpp_args: '-DNYBBLE_VERSION="@0@"'.format(meson.project_version()),
   include_directories: root_include,
   dependencies: command_deps,
   override_options: ['optimization=1'],

@@ -35,6 +35,30 @@ if nvcc_fault != ''
   subdir_done()
 endif
 
+# A chip runs the code of an earlier one with its major version, and any later chip can run the PTX.
+known_chips = run_command(nvcc, '--list-gpu-code', check: true).stdout().split()
+nvidia_targets = []
+foreach option : get_option('nvidia_targets')
+  targets = [option]
+  if option == 'all'
+    targets = ['sm_75', 'sm_80', 'compute_80', 'sm_90a', 'sm_100', 'sm_120']
+  elif option == 'native'
+    targets = run_command(find_chips, 'nvidia', check: true).stdout().split()
+  endif
+  foreach target : targets
+    if option != target and target.startswith('sm_') and target.strip('a') not in known_chips
+      warning('CUDA @0@ does not know @1@, so that gets PTX'.format(nvcc_version, target))
+      target = 'compute_80'
+    endif
+    nvidia_targets += target in nvidia_targets ? [] : target
+  endforeach
+endforeach
+if nvidia_targets == []
+  get_option('cuda').require(false, error_message: 'nvidia_targets=native found no GPU')
+  message('Building without CUDA: this machine has no NVIDIA GPU')
+  subdir_done()
+endif
+
 # The toolkit is the one that this nvcc belongs to.
 cuda_root = nvcc_trial.stderr().split('#$ TOP=')[1].split('\n')[0]
 cuda_library_dirs = [cuda_root / 'lib64', cuda_root / 'lib']
@@ -60,7 +84,7 @@ nvcc_command = [nvcc, '-std=c++20', '-O3', '--expt-relaxed-constexpr', '-Xptxas=
 nvcc_command += '--fmad=false'
 nvcc_command += ['-Xcompiler=-fPIC', '-Xcompiler=-fvisibility=hidden', '-Xfatbin=-compress-all']
 nvcc_command += kernel_includes
-foreach target : get_option('nvidia_targets')
+foreach target : nvidia_targets
   nvcc_command += '-gencode=arch=compute_@0@,code=@1@'.format(target.split('_')[1], target)
 endforeach
 ccache = find_program('ccache', required: false)
@@ -97,8 +121,8 @@ cuda_plugin = {
     cuda_kernel_objects,
   ],
   'cpp_args': [
-    '-DNYBBLE_HAS_SM_90A=@0@'.format('sm_90a' in get_option('nvidia_targets')),
-    '-DNYBBLE_NVIDIA_TARGETS="@0@"'.format(','.join(get_option('nvidia_targets'))),
+    '-DNYBBLE_HAS_SM_90A=@0@'.format('sm_90a' in nvidia_targets),
+    '-DNYBBLE_NVIDIA_TARGETS="@0@"'.format(','.join(nvidia_targets)),
     '-DNYBBLE_CUDA_ROOT="@0@"'.format(cuda_root),
   ],
   'dependencies': [gpu_host_dep, cuda_deps],

@@ -28,6 +28,7 @@ gpu_host_dep = declare_dependency(
 )
 
 gpu_plugin_source = files('plugin.cc')
+find_chips = find_program('find-chips')
 compile_kernels = find_program('compile-kernels')
 # Relative paths let a compiler cache serve several checkouts.
 kernel_root = import('fs').relative_to(meson.project_source_root(), meson.global_build_root())

@@ -1,6 +1,6 @@
 // The entry point of every vendor's plug-in.
 
-#include "backend/plugin.h"
+#include "nybble/plugin.h"
 
 #include <memory>
 #include <utility>
@@ -35,14 +35,9 @@ absl::StatusOr<std::unique_ptr<ComputeBackend>> Create(int index,
   return MakeBackend(MakeGpuDevice(std::move(vendor)));
 }
 
-void MakeFactory(BackendFactory* factory) {
-  *factory = {.list_devices = ListDevices, .create = Create};
-}
+BackendFactory MakeFactory() { return {.list_devices = ListDevices, .create = Create}; }
 
 }  // namespace
 }  // namespace nybble::gpu
 
-const NybblePlugin* NybbleGetPlugin() {
-  static constexpr NybblePlugin kPlugin = {NYBBLE_BUILD_ID, nybble::gpu::MakeFactory};
-  return &kPlugin;
-}
+NYBBLE_PLUGIN(nybble::gpu::MakeFactory)

@@ -10,7 +10,17 @@ if import('fs').is_dir(rocm_path / 'include')
 endif
 hip_version = {'prefix': '#include <hip/hip_version.h>', 'args': hip_args}
 
+hip_targets = get_option('hip_targets')
+if hip_targets == ['native']
+  hip_targets = run_command(find_chips, 'amd', check: true).stdout().split()
+endif
+
 if get_option('hip_platform') == 'amd'
+  if hip_targets == []
+    hip_option.require(false, error_message: 'hip_targets=native found no GPU')
+    message('Building without HIP: this machine has no AMD GPU')
+    subdir_done()
+  endif
   hipcc = find_program(rocm_path / 'bin/hipcc', 'hipcc', required: hip_option)
   if not hipcc.found()
     subdir_done()
@@ -21,7 +31,7 @@ if get_option('hip_platform') == 'amd'
   hip_command += ['-ffp-contract=off', '-fno-slp-vectorize']
   hip_command += ['-Rpass-analysis=kernel-resource-usage', '-fno-caret-diagnostics']
   hip_command += ['-include', kernel_root / 'backends/hip/toolchain/hip52_amd.h']
-  foreach target : get_option('hip_targets')
+  foreach target : hip_targets
     hip_command += '--offload-arch=' + target
   endforeach
   # Debian's hipcc, for one, is installed with other things and cannot compile for these chips.
@@ -33,7 +43,7 @@ if get_option('hip_platform') == 'amd'
   if hipcc_trial.returncode() != 0
     hipcc_fault = '@0@ cannot compile an empty file for @1@; meson-logs/meson-log.txt has its message'.format(
       hipcc.full_path(),
-      ','.join(get_option('hip_targets')),
+      ','.join(hip_targets),
     )
     hip_option.require(false, error_message: hipcc_fault)
     warning('Building without HIP: ' + hipcc_fault)
@@ -81,7 +91,7 @@ hip_plugin = {
   ],
   'cpp_args': [
     hip_args,
-    '-DNYBBLE_HIP_TARGETS="@0@"'.format(','.join(get_option('hip_targets'))),
+    '-DNYBBLE_HIP_TARGETS="@0@"'.format(','.join(hip_targets)),
     '-DNYBBLE_HAS_HIPBLAS=@0@'.format(has_hipblas.to_int()),
   ],
   'dependencies': [gpu_host_dep, hip_deps],

@@ -10,8 +10,8 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "backend/plugin.h"
 #include "base/status.h"
+#include "nybble/plugin.h"
 
 namespace nybble {
 namespace {
@@ -26,10 +26,9 @@ std::string FindCoreFolder() {
 // Found as the library loads: its path may be relative to a working directory that later changes.
 const std::string* const kCoreFolder = new std::string(FindCoreFolder());
 
-std::vector<std::string> SearchFolders() {
+std::vector<std::string> FoldersOnPath() {
   std::vector<std::string> folders;
   if (const char* path = secure_getenv("NYBBLE_BACKEND_PATH")) folders = absl::StrSplit(path, ':');
-  folders.push_back(*kCoreFolder);
   // A relative entry would let the working directory choose what code runs.
   std::erase_if(folders, [](const std::string& folder) { return !folder.starts_with('/'); });
   return folders;
@@ -48,14 +47,33 @@ absl::StatusOr<BackendFactory> Open(const std::string& path) {
   }
   BackendFactory factory;
   plugin->make_factory(&factory);
+  if (!factory.create) return Unavailable("the factory of %s has no create function", path);
   return factory;
 }
 
 }  // namespace
 
+std::set<std::string> PluginsOnPath() {
+  std::set<std::string> names;
+  for (const std::string& folder : FoldersOnPath()) {
+    std::error_code error;
+    for (std::filesystem::directory_iterator file(folder, error), end; file != end;
+         file.increment(error)) {
+      constexpr std::string_view kPrefix = "libnybble-";
+      const std::string stem = file->path().stem();
+      if (stem.starts_with(kPrefix) && file->path().extension() == ".so")
+        names.insert(stem.substr(kPrefix.size()));
+    }
+  }
+  // Nybble's own libraries, which are no backends.
+  for (const char* name : {"mpi", "testing", "ggml-peer"}) names.erase(name);
+  return names;
+}
+
 absl::StatusOr<BackendFactory> LoadPlugin(std::string_view backend) {
   const std::string file = absl::StrFormat("libnybble-%s.so", backend);
-  const std::vector<std::string> folders = SearchFolders();
+  std::vector<std::string> folders = FoldersOnPath();
+  if (!kCoreFolder->empty()) folders.push_back(*kCoreFolder);
   for (const std::string& folder : folders) {
     const std::filesystem::path path = std::filesystem::path(folder) / file;
     if (std::error_code error; std::filesystem::exists(path, error)) return Open(path);

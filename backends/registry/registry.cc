@@ -19,6 +19,11 @@ namespace {
 constexpr std::string_view kAuto = "auto";
 constexpr std::string_view kGpuBackends[] = {"cuda", "hip"};
 
+bool IsValidName(std::string_view name) {
+  return !name.empty() &&
+         name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-_") == std::string_view::npos;
+}
+
 struct Entry {
   std::string name;
   std::optional<BackendFactory> factory;  // Empty for a plug-in.
@@ -43,9 +48,17 @@ class Registry {
     return *registry;
   }
 
+  // A plug-in never replaces a backend that has its name.
   std::vector<Entry> entries() const {
+    const std::set<std::string> plugins = PluginsOnPath();
     const std::lock_guard lock(mutex_);
-    return entries_;
+    std::vector<Entry> all = entries_;
+    for (const std::string& name : plugins) {
+      if (IsValidName(name) && name != kAuto && std::ranges::count(all, name, &Entry::name) == 0) {
+        all.push_back({name, std::nullopt});
+      }
+    }
+    return all;
   }
 
   bool Add(Entry entry) {
@@ -168,8 +181,7 @@ std::vector<BackendInfo> ListBackends() {
 }
 
 absl::Status RegisterBackend(std::string_view name, BackendFactory factory) {
-  if (name.empty() ||
-      name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-_") != std::string_view::npos) {
+  if (!IsValidName(name)) {
     return InvalidArgument("\"%s\" is not made of lower-case letters, digits, - and _", name);
   }
   if (!factory.create)

@@ -1,4 +1,5 @@
 #include "bindings/c/boundary.h"
+#include "nybble/version.h"
 
 #include <algorithm>
 #include <cstring>

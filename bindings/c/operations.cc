@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "bindings/c/boundary.h"
+#include "nybble/version.h"
 
 namespace nybble::c_api {
 namespace {

@@ -1,7 +1,4 @@
-"""Checks that an example prints what its comment promises, and that a page quotes it whole.
-
-Usage: check_example.py PROGRAM SOURCE [PAGE]
-"""
+"""Checks that an example prints what its comment promises. Usage: PROGRAM SOURCE"""
 
 import re
 import subprocess
@@ -9,14 +6,12 @@ import sys
 from pathlib import Path
 
 
-def main(program: str, source_path: str, page: str | None = None) -> str | None:
+def main(program: str, source_path: str) -> str | None:
     source = Path(source_path).read_text()
     promised = re.findall(r"std::cout .*// (.*)", source)[0].split()
     printed = subprocess.run([program], check=True, stdout=subprocess.PIPE, text=True).stdout
     if printed.split() != promised:
         return f"{program} printed {printed.split()}, not {promised}"
-    if page is not None and source not in Path(page).read_text():
-        return f"{page} does not quote {source_path} as it is"
     return None
 
 

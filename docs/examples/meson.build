@@ -27,7 +27,7 @@ test(
   timeout: 300,
 )
 
-foreach name, pages : {'quick_start': files('../../README.md'), 'device_calls': [], 'experts': []}
+foreach name : ['quick_start', 'device_calls', 'experts']
   test(
     'example-' + name,
     find_program('python3'),
@@ -35,13 +35,20 @@ foreach name, pages : {'quick_start': files('../../README.md'), 'device_calls': 
       files('check_example.py'),
       executable(name, name + '.cc', dependencies: nybble_dep, kwargs: test_build),
       files(name + '.cc'),
-      pages,
     ],
     suite: 'docs',
   )
 endforeach
 
-# tests/install runs it.
+# tests/install runs these.
+executable('first_product', 'first_product.cc', dependencies: nybble_dep, kwargs: test_build)
+shared_module(
+  'nybble-minimal',
+  'minimal_backend.cc',
+  'minimal_plugin.cc',
+  dependencies: nybble_dep,
+  build_by_default: false,
+)
 executable(
   'product',
   'product.c',

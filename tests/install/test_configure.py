@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -63,3 +66,51 @@ def test_a_hipcc_that_cannot_compile_is_named_and_fatal_only_if_hip_is_asked_for
     )
     assert f"{hipcc} cannot compile an empty file" in setup.stdout
     assert (setup.returncode == 0) == (option == "auto")
+
+
+@pytest.mark.parametrize(
+    ("answer", "targets"),
+    [
+        ("8.6\n9.0\n8.6", {"sm_86", "sm_90a"}),
+        ("99.0", {"compute_80"}),
+        ("No devices were found", set()),
+    ],
+)
+def test_native_compiles_for_the_chips_that_are_present(answer, targets, tmp_path):
+    if not shutil.which("nvcc"):
+        pytest.skip("there is no nvcc")
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{answer}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    options = ["-Dnvidia_targets=native", "-Dhip=disabled", "-Dtests=disabled"]
+    subprocess.run(
+        ["meson", "setup", tmp_path / "build", ROOT, *options],
+        env=os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"},
+        check=True,
+        capture_output=True,
+    )
+    rules = (tmp_path / "build" / "build.ninja").read_text()
+    assert set(re.findall(r",code=(\w+)", rules)) == targets
+
+
+def test_the_layer_check_refuses_an_include_from_above(tmp_path):
+    sources = {
+        "io/include/nybble/model_file.h": "",
+        "formats/blocks.h": "",
+        "backend/stream.cc": '#include "nybble/model_file.h"\n#include "formats/blocks.h"',
+        "models/load.cc": '#include "nybble/model_file.h"\n#include "formats/blocks.h"',
+    }
+    for name, text in sources.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    script = ROOT / "tools" / "scripts" / "check_layers.py"
+    check = subprocess.run(
+        [sys.executable, script, *sources],
+        cwd=tmp_path,
+        check=False,
+        capture_output=True,
+        text=True,
+    )
+    assert check.stderr.splitlines() == [
+        "backend/stream.cc: backend/ may not include io/include/nybble/model_file.h",
+        "models/load.cc: models/ may not include formats/blocks.h",
+    ]

@@ -70,7 +70,9 @@ def libraries(prefix):
 
 def build_by_pkg_config(command, folder, libraries):
     run(command, folder, PKG_CONFIG_PATH=libraries / "pkgconfig")
-    return lambda *arguments: run(["./app", *arguments], folder, LD_LIBRARY_PATH=libraries)
+    return lambda *arguments, **environment: run(
+        ["./app", *arguments], folder, LD_LIBRARY_PATH=libraries, **environment
+    )
 
 
 def build_by_cmake(lists, folder, prefix):
@@ -82,6 +84,8 @@ def build_by_cmake(lists, folder, prefix):
 @pytest.mark.parametrize(
     ("page", "language", "example"),
     [
+        ("../README.md", "cpp", "first_product.cc"),
+        ("writing-a-backend.md", "cpp", "minimal_plugin.cc"),
         ("c.md", "c", "product.c"),
         ("python.md", "python", "product.py"),
         ("python.md", "python", "fault_test.py"),
@@ -118,8 +122,29 @@ def test_the_command_finds_its_library_and_plugins(prefix, libraries):
 
 def test_cpp_by_pkg_config(libraries, tmp_path):
     shutil.copy(EXAMPLES / "quick_start.cc", tmp_path / "main.cc")
-    app = build_by_pkg_config(block("cpp.md", "sh", "pkg-config"), tmp_path, libraries)
+    app = build_by_pkg_config(block("cpp.md", "sh", "main.cc"), tmp_path, libraries)
     assert app().split() == QUICK_START
+
+
+def test_the_readmes_example_on_the_mock(libraries, tmp_path):
+    shutil.copy(EXAMPLES / "first_product.cc", tmp_path / "main.cc")
+    app = build_by_pkg_config(block("cpp.md", "sh", "main.cc"), tmp_path, libraries)
+    assert_is_first_output(app(MODEL, "Q4_K", NYBBLE_BACKEND="mock"))
+
+
+def test_another_projects_plugin_passes_the_conformance_suite(prefix, libraries, tmp_path):
+    for name in ("minimal_backend.h", "minimal_backend.cc", "minimal_plugin.cc"):
+        shutil.copy(EXAMPLES / name, tmp_path)
+    # The example's test, but with no code of the backend in it.
+    lines = (EXAMPLES / "minimal_backend_test.cc").read_text().splitlines()
+    kept = [line for line in lines if not re.search("minimal_backend.h|RegisterBackend", line)]
+    (tmp_path / "main.cc").write_text("\n".join(["#include <nybble/registry.h>", *kept]))
+    commands = block("writing-a-backend.md", "sh").splitlines()[0]
+    commands += " && c++ -std=c++20 main.cc $(pkg-config --cflags --libs nybble-conformance) -o app"
+    report = build_by_pkg_config(commands, tmp_path, libraries)(NYBBLE_BACKEND_PATH=tmp_path)
+    assert "[       OK ] minimal/Kernels.SmallTiles/Q4_K" in report
+    listing = run([prefix / "bin" / "nybble", "devices"], NYBBLE_BACKEND_PATH=tmp_path)
+    assert re.search("minimal:0 .* A minimal device", listing)
 
 
 def test_cpp_by_cmake(prefix, tmp_path):

@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "nybble/version.h"
 #include "tools/cli/command.h"
 #include "tools/cli/output.h"
 

@@ -73,11 +73,15 @@ install_build_tools() {
 }
 
 # configure FOLDER OPTION...: a folder that exists keeps the options that it was given. Meson finds
-# ccache by itself, but does not notice an nvcc, or what only the tests need, when it comes or goes.
+# ccache by itself, but does not notice when an nvcc, a GPU or what only the tests need comes or goes.
 configure() {
   local stamp=$1/nvcc-path nvcc extras_stamp=$1/extras extras
   nvcc=$(command -v nvcc) || true
-  extras=$(command -v mpicxx mpirun cuobjdump nvdisasm; ls /usr/include/boost/context/fiber.hpp 2>&1) || true
+  extras=$(
+    command -v mpicxx mpirun cuobjdump nvdisasm
+    ls /usr/include/boost/context/fiber.hpp 2>&1
+    for vendor in nvidia amd; do "$root/backends/gpu/find-chips" $vendor; done
+  ) || true
   if [[ ! -f $1/build.ninja ]]; then
     meson setup "$1" "$root" "${@:2}" >&2
   elif [[ -f $stamp && $(<"$stamp") != "$nvcc" ]]; then
@@ -87,4 +91,14 @@ configure() {
   fi
   echo "$nvcc" >"$stamp"
   echo "$extras" >"$extras_stamp"
+}
+
+# The tests compile for this machine's GPUs, and for one NVIDIA chip of each kind: without tensor
+# cores that Nybble uses, with mma, and with wgmma.
+configure_for_tests() {
+  local targets=-Dnvidia_targets=native,sm_75,sm_80,sm_90a
+  configure "$root/build" $targets
+  if meson introspect --buildoptions "$root/build" | grep -F '"nvidia_targets", "value": ["native"]' >/dev/null; then
+    meson setup --reconfigure "$root/build" "$root" $targets >&2
+  fi
 }

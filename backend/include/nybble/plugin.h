@@ -1,11 +1,13 @@
-// The boundary between the core library and a backend's plug-in.
+// A backend in a library of its own. `CreateBackend("NAME")` finds libnybble-NAME.so in the folders
+// of NYBBLE_BACKEND_PATH.
 
-#ifndef NYBBLE_BACKEND_PLUGIN_H_
-#define NYBBLE_BACKEND_PLUGIN_H_
+#ifndef NYBBLE_PLUGIN_H_
+#define NYBBLE_PLUGIN_H_
 
 #include "absl/base/config.h"
 #include "nybble/backend_factory.h"
 #include "nybble/export.h"
+#include "nybble/version.h"
 
 #define NYBBLE_QUOTE_TOKENS(text) #text
 #define NYBBLE_QUOTE(text) NYBBLE_QUOTE_TOKENS(text)
@@ -27,4 +29,12 @@ NYBBLE_API const NybblePlugin* NybbleGetPlugin();
 
 }  // extern "C"
 
-#endif  // NYBBLE_BACKEND_PLUGIN_H_
+// Defines that export, outside any namespace. `make` is a function that returns a `BackendFactory`.
+#define NYBBLE_PLUGIN(make)                                                                       \
+  const NybblePlugin* NybbleGetPlugin() {                                                         \
+    static constexpr NybblePlugin kPlugin = {NYBBLE_BUILD_ID,                                     \
+                                             [](nybble::BackendFactory* to) { *to = (make)(); }}; \
+    return &kPlugin;                                                                              \
+  }
+
+#endif  // NYBBLE_PLUGIN_H_

@@ -19,7 +19,7 @@ if cuda_plugin != {}
     args: [check_kernels, cuda_kernel_reports],
     suite: 'gpu',
   )
-  if 'sm_90a' in get_option('nvidia_targets')
+  if 'sm_90a' in nvidia_targets
     test(
       'cuda-kernel-operands',
       find_program('python3'),

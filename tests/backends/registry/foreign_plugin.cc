@@ -1,6 +1,6 @@
 // A plug-in from some other build, whose factory must never be called.
 
-#include "backend/plugin.h"
+#include "nybble/plugin.h"
 
 const NybblePlugin* NybbleGetPlugin() {
   static constexpr NybblePlugin kPlugin = {"Nybble 0.0.0", nullptr};

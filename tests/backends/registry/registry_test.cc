@@ -111,6 +111,19 @@ TEST_F(RegistryTest, AutoSaysWhatItPassesOverUnlessThatIsAbsent) {
   EXPECT_EQ(cuda.unusable_devices.at(0).name, "old");
 }
 
+TEST_F(RegistryTest, APluginOnThePathHasTheNameOfItsFile) {
+  for (const char* name : {"libnybble-theirs.so", "libnybble-cpu.so", "libnybble-mpi.so"}) {
+    fs::copy_file(NYBBLE_STAND_IN_PLUGIN, folder_ / name);
+  }
+  EXPECT_THAT(Outcome("theirs"), HasSubstr("NOT_FOUND"));
+  setenv("NYBBLE_BACKEND_PATH", folder_.c_str(), 1);
+  EXPECT_EQ(CreateBackend("theirs:1").value()->DeviceName(), "MockDevice:1");
+  EXPECT_EQ(ListBackends().back().name, "theirs");
+  EXPECT_EQ(Outcome("cpu"), "cpu");
+  EXPECT_EQ(Outcome("auto"), "cpu");
+  EXPECT_THAT(Outcome("mpi"), HasSubstr("NOT_FOUND"));
+}
+
 TEST_F(RegistryTest, WithoutAGpuAutoLoadsNoVendorsMathLibrary) {
   ASSERT_EQ(Outcome("auto"), "cpu");
   std::ifstream maps("/proc/self/maps");

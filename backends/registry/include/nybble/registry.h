@@ -15,9 +15,9 @@
 
 namespace nybble {
 
-// `name` is "cuda", "hip", "cpu", "mock" or a registered name, perhaps with a device as in
-// "cuda:1". A backend asked for by name never falls back. "auto" means what NYBBLE_BACKEND says, if
-// that is set, and otherwise the first that works of CUDA, HIP and the CPU.
+// `name` is "cuda", "hip", "cpu", "mock", a registered name or a plug-in's, perhaps with a device
+// as in "cuda:1". A backend asked for by name never falls back. "auto" means what NYBBLE_BACKEND
+// says, if that is set, and otherwise the first that works of CUDA, HIP and the CPU.
 NYBBLE_API absl::StatusOr<std::unique_ptr<ComputeBackend>> CreateBackend(
     std::string_view name = "auto", const BackendOptions& options = {});
 

@@ -1,0 +1,5 @@
+#include <nybble/plugin.h>
+
+#include "minimal_backend.h"
+
+NYBBLE_PLUGIN(example::MinimalBackend)
