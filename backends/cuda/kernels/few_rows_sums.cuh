@@ -150,9 +150,10 @@ class FewRowsSums {
     const int in_turn = piece >> PieceShift() << arguments_.gates;
     float value = Total(in_turn, piece);
     float scale = 1;
+    float squares = 0;
     if (outputs_.is_normalized) {
-      scale =
-          gpu::NormScale(product_, AddUpWarps(memory_.inputs_at + inputs_.SquaresAt(output.slot)));
+      squares = AddUpWarps(memory_.inputs_at + inputs_.SquaresAt(output.slot));
+      scale = gpu::UncheckedInverseRms(squares, product_.x.columns, product_.epsilon);
       value *= scale;
     }
     if (outputs_.has_bias) value += bias.Widen<CudaMath>(product_.bias.dtype);
@@ -162,6 +163,8 @@ class FewRowsSums {
     }
     if (outputs_.accumulate) value += addend_.Widen<CudaMath>(outputs_.dtype);
     if (output.address != nullptr) CudaMath::Store(output.address, outputs_.dtype, value);
+    // Last, so that the result does not wait for it.
+    gpu::ReportOverflow(squares, product_.routing.faults);
   }
 
   const FewRowsArguments& arguments_;

@@ -88,10 +88,19 @@ NYBBLE_DEVICE Octet InputFactors(const Product& product, int column) {
   return factors;
 }
 
+// Whoever calls this one must also call `ReportOverflow`.
+NYBBLE_DEVICE float UncheckedInverseRms(float squares, std::int64_t count, float epsilon) {
+  return rsqrtf(__fdividef(squares, static_cast<float>(count)) + epsilon);
+}
+
+NYBBLE_DEVICE void ReportOverflow(float squares, DeferredFaults* faults) {
+  if (squares > FLT_MAX) faults->norm_overflow = 1;
+}
+
 NYBBLE_DEVICE float InverseRms(float squares, std::int64_t count, float epsilon,
                                DeferredFaults* faults) {
-  if (squares > FLT_MAX) faults->norm_overflow = 1;
-  return rsqrtf(__fdividef(squares, static_cast<float>(count)) + epsilon);
+  ReportOverflow(squares, faults);
+  return UncheckedInverseRms(squares, count, epsilon);
 }
 
 // The rest of the norm, which multiplies the sums, from the squares of a row of x.

@@ -153,19 +153,23 @@ __global__ void __launch_bounds__(kArgMaxThreads, 1) FindLargest(const ArgMaxArg
   const TensorView& x = arguments.x;
   Math::FollowPrevious();
   for (std::int64_t row = blockIdx.x; row < x.rows; row += gridDim.x) {
-    std::uint32_t best_key = 0;
-    std::uint32_t best_column = 0;
+    float best = NAN;
+    std::uint32_t best_column = threadIdx.x * Octet::kSize;
+    bool has_nan = false;
     ForEachColumn(x.columns, [&](std::int64_t column) {
       const Octet values = LoadOctet<Math>(x, row, column);
+      const auto left = static_cast<int>(x.columns - column);
       NYBBLE_UNROLL
       for (int i = 0; i < Octet::kSize; ++i) {
-        const bool spoils = arguments.require_finite && isnan(values.values[i]);
-        const std::uint32_t key = RankKey::Of(spoils ? INFINITY : values.values[i]);
-        if (key <= best_key || column + i >= x.columns) continue;
-        best_key = key;
-        best_column = static_cast<std::uint32_t>(column + i);
+        const float value = values.values[i];
+        has_nan |= isnan(value);
+        const bool is_better = !(value <= best) && !isnan(value) && i < left;
+        best = is_better ? value : best;
+        best_column = is_better ? static_cast<std::uint32_t>(column) + i : best_column;
       }
     });
+    const std::uint32_t best_key =
+        RankKey::Of(arguments.require_finite && has_nan ? INFINITY : best);
     const bool has_best = ReduceInBlock(best_key, largest) == best_key;
     __syncthreads();
     const std::uint32_t lowest = ~ReduceInBlock(has_best ? ~best_column : 0U, largest);
