@@ -27,7 +27,7 @@ inline Character FirstCharacter(std::string_view text) {
   const auto length = static_cast<std::int32_t>(std::min<std::size_t>(text.size(), U8_MAX_LENGTH));
   std::int32_t taken = 0;
   UChar32 code = 0;
-  U8_NEXT(bytes, taken, length, code);
+  U8_NEXT(bytes, taken, length, code);  // NOLINT(bugprone-inc-dec-in-conditions): ICU's macro.
   using enum Character::Kind;
   const bool is_cut_short = U8_IS_LEAD(bytes[0]) && taken == std::ssize(text);
   return {code >= 0      ? kWhole

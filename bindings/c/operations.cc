@@ -136,16 +136,16 @@ class Converter : public Narrower {
   }
 
   absl::StatusOr<Layer> Convert(const NybbleFeedForward& op) {
-    const GatedMlp mlp = {.gate = WeightsOf(op.gate),
-                          .up = WeightsOf(op.up),
-                          .down = WeightsOf(op.down),
-                          .x = View(op.x),
-                          .y = View(op.y),
-                          .norm = Norm(op),
-                          .activation = To<Activation>(op.activation, "activation"),
-                          .accumulate = op.accumulate != 0,
-                          .precision = To<Precision>(op.precision, "precision"),
-                          .batch_invariant = op.batch_invariant != 0};
+    GatedMlp mlp = {.gate = WeightsOf(op.gate),
+                    .up = WeightsOf(op.up),
+                    .down = WeightsOf(op.down),
+                    .x = View(op.x),
+                    .y = View(op.y),
+                    .norm = Norm(op),
+                    .activation = To<Activation>(op.activation, "activation"),
+                    .accumulate = op.accumulate != 0,
+                    .precision = To<Precision>(op.precision, "precision"),
+                    .batch_invariant = op.batch_invariant != 0};
     if (op.router != nullptr) {
       return MixtureOfExperts{.router = WeightsOf(op.router),
                               .top = op.top != 0 ? To<int>(op.top, "top") : MixtureOfExperts().top,

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_format.h"
 #include "nybble/model_file.h"
 #include "tests/formats/test_files.h"
 #include "tests/support/status_matchers.h"
@@ -209,11 +210,13 @@ TEST_F(Folder, AnUnknownSettingIsRefusedOnlyWhenItIsOn) {
            {"awq", "layer", R"("quant_method": "awq", "do_fuse": true)"},
            {"compressed-tensors", "symmetric", R"("quant_method": "compressed-tensors")"}}) {
     for (const std::string off : {"null", "false", "{}", "[]"}) {
-      Configure(fixture, "quantize_config.json", "{" + known + R"(, "rotation": )" + off + "}");
+      Configure(fixture, "quantize_config.json",
+                absl::StrFormat(R"({%s, "rotation": %s})", known, off));
       ExpectRight(module);
     }
     for (const std::string on : {"true", R"("hadamard")", R"({"size": 128})", R"([{"a": 1}])"}) {
-      Configure(fixture, "quantize_config.json", "{" + known + R"(, "rotation": )" + on + "}");
+      Configure(fixture, "quantize_config.json",
+                absl::StrFormat(R"({%s, "rotation": %s})", known, on));
       EXPECT_THAT(Read(module), StatusIs(Code::kUnimplemented, "rotation")) << fixture << on;
     }
   }

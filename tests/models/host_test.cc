@@ -280,6 +280,21 @@ TEST_F(Llama, AContextBeyondMemoryIsNamed) {
 
 // llama-bench gives the size of Llama-3-8B in Q4_K_M as 4.58 GiB, and its parameters as 8.03
 // billion.
+// The figures are from transformers' _compute_yarn_parameters.
+TEST(Yarn, HonoursItsLesserKeys) {
+  TestModel model = ModelVariants()["yarn"];
+  model.Set("rope.freq_base", {10000.0});
+  model.Set("rope.scaling.yarn_beta_fast", {16.0});
+  model.Set("rope.scaling.yarn_beta_slow", {2.0});
+  model.Set("rope.scaling.yarn_truncate", {false});
+  model.Set("rope.scaling.yarn_attn_factor", {1.25});
+  ASSERT_OK_AND_ASSIGN(const models::Config config, models::ReadConfig(Metadata(model.keys)));
+  EXPECT_THAT(config.rope.divisors,
+              ::testing::Pointwise(::testing::FloatNear(1e-4F),
+                                   {1.0F, 1.0F, 1.3216F, 2.9291F, 4.0F, 4.0F, 4.0F, 4.0F}));
+  EXPECT_EQ(config.rope.magnitude, 1.25F);
+}
+
 TEST(RandomLlama3, HasThePublishedSize) {
   ASSERT_OK_AND_ASSIGN(const models::Checkpoint checkpoint, models::RandomLlama3());
   EXPECT_NEAR(checkpoint.bytes() / 0x1p30, 4.58, 0.005);

@@ -92,7 +92,7 @@ absl::Status Options::CheckRanges() const {
 }
 
 absl::StatusOr<Plan> Options::StartPlan(const ComputeBackend& device,
-                                        std::vector<std::int64_t> default_rows) const {
+                                        const std::vector<std::int64_t>& default_rows) const {
   const auto wanted = [&](std::string_view name) {
     return std::ranges::none_of(skipped, [&](auto& s) { return s == name || s == "all"; });
   };
@@ -100,7 +100,7 @@ absl::StatusOr<Plan> Options::StartPlan(const ComputeBackend& device,
   // Several times the largest caches of each kind.
   const std::int64_t memory = gpu ? 1'200'000'000 : quick ? 300'000'000 : 600'000'000;
   Plan plan = {
-      .rows = rows.empty() ? std::move(default_rows) : rows,
+      .rows = rows.empty() ? default_rows : rows,
       .precision = cli::PrecisionNamed(precision),
       .batch_invariant = batch_invariant,
       .time_read = wanted("read"),

@@ -24,7 +24,7 @@ struct Options {
 
   // A plan with all but its matrices. `default_rows` serve without --rows.
   absl::StatusOr<Plan> StartPlan(const ComputeBackend& device,
-                                 std::vector<std::int64_t> default_rows) const;
+                                 const std::vector<std::int64_t>& default_rows) const;
   absl::StatusOr<std::vector<Shape>> ShapesOr(std::vector<Shape> defaults) const;
   absl::StatusOr<std::vector<Format>> Formats() const;
   absl::StatusOr<WeightsSource> RandomMatrix(Format format, Shape shape) const;

@@ -6,6 +6,7 @@
 
 #include "base/arithmetic.h"
 #include "base/status.h"
+#include "nybble/sharding.h"
 #include "tools/bench/method.h"
 #include "tools/bench/options.h"
 #include "tools/bench/rig.h"
@@ -140,16 +141,9 @@ absl::StatusOr<std::vector<WeightsSource>> SourcesOfModel(const ModelFile& model
   for (const TensorInfo& tensor : model.tensors()) {
     if (!tensor.format || tensor.shape.size() < 2 || tensor.bytes == 0) continue;
     NYBBLE_ASSIGN_OR_RETURN(const WeightsSource stack, model.Source(tensor.name));
-    WeightsInfo info = stack.info();
-    info.experts = 1;
-    if (std::ranges::find(matrices, info, &WeightsSource::info) != matrices.end()) continue;
-    const auto read = [stack](std::int64_t row, std::span<std::byte> bytes) {
-      return stack.ReadRows(row, bytes);
-    };
-    const std::span<const std::int32_t> order = stack.input_order();
-    NYBBLE_ASSIGN_OR_RETURN(const WeightsSource matrix,
-                            WeightsSource::FromReader(info, read, {order.begin(), order.end()}));
-    matrices.push_back(matrix.Named(tensor.name));
+    NYBBLE_ASSIGN_OR_RETURN(const WeightsSource matrix, TakeExperts(stack, {0, 1}));
+    if (std::ranges::count(matrices, matrix.info(), &WeightsSource::info) == 0)
+      matrices.push_back(matrix);
   }
   if (matrices.empty())
     return NotFound("%s has no matrix that Nybble can read", model.files().front());

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "base/whole_file.h"
 #include "nybble/model_file.h"
+#include "nybble/sharding.h"
 #include "tools/cli/command.h"
 #include "tools/cli/npy.h"
 #include "tools/cli/open_backend.h"
@@ -21,7 +22,7 @@ namespace {
 // Only the chosen expert is read.
 absl::StatusOr<WeightsSource> ChooseExpert(const WeightsSource& stack,
                                            std::optional<std::int64_t> chosen) {
-  WeightsInfo info = stack.info();
+  const WeightsInfo& info = stack.info();
   const std::int64_t expert = chosen.value_or(0);
   if (!chosen && info.experts > 1) {
     return InvalidArgument("tensor %s is a stack of %d experts; choose one with --expert",
@@ -31,13 +32,7 @@ absl::StatusOr<WeightsSource> ChooseExpert(const WeightsSource& stack,
     return InvalidArgument("tensor %s has experts 0 to %d, but no expert %d", Quoted(stack.name()),
                            info.experts - 1, expert);
   }
-  info.experts = 1;
-  const auto reader = [stack, first = expert * info.outputs](std::int64_t row,
-                                                             std::span<std::byte> bytes) {
-    return stack.ReadRows(first + row, bytes);
-  };
-  return WeightsSource::FromReader(info, reader,
-                                   {stack.input_order().begin(), stack.input_order().end()});
+  return TakeExperts(stack, {expert, 1});
 }
 
 absl::StatusOr<NpyArray> ReadNpy(const std::string& path) {

@@ -137,8 +137,9 @@ def _as_current(array: Any) -> contextlib.AbstractContextManager[Any]:
     device = getattr(array, "device", None)
     if getattr(device, "type", None) == "cuda":
         device = sys.modules["torch"].cuda.device(device)
-    is_manager = isinstance(device, contextlib.AbstractContextManager)
-    return device if is_manager else contextlib.nullcontext()
+    if isinstance(device, contextlib.AbstractContextManager):
+        return device
+    return contextlib.nullcontext()
 
 
 def _capsule_of(array: Any, stream: int | None) -> object:

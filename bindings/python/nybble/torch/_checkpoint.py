@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection
+from typing import TypeAlias
 
 import torch
 
@@ -15,7 +16,7 @@ from nybble.torch._gguf_layout import as_halves, rotated_heads
 from nybble.torch._linear import Linear, tied_embeddings
 from nybble.torch._matching import LayerMatch, Matching, Slot
 
-_Device = torch.device | str | int | None
+_Device: TypeAlias = torch.device | str | int | None
 
 
 def _check_shape(tensor: str, found: tuple[int, ...], name: str, wanted: tuple[int, ...]) -> None:
@@ -45,7 +46,8 @@ def _new_layer(
         place = (old.packed if isinstance(old, Linear) else old.weight).device
         device = "cpu" if place.type == "meta" else place
     layer = Linear(source, bias, device=device, precision=precision, batch_invariant=invariant)
-    return layer.train(old.training)
+    layer.train(old.training)
+    return layer
 
 
 def _new_values(checkpoint: Model, slot: Slot, stored_as: list[str]) -> torch.Tensor:
