@@ -6,10 +6,12 @@
 // Every GPU compiler defines this as a macro.
 #ifdef __device__
 #define NYBBLE_DEVICE __device__ __forceinline__
+#define NYBBLE_DEVICE_DATA __device__
 #define NYBBLE_UNROLL _Pragma("unroll")
 #define NYBBLE_ROLLED _Pragma("unroll 1")
 #else
 #define NYBBLE_DEVICE inline
+#define NYBBLE_DEVICE_DATA
 #define NYBBLE_UNROLL
 #define NYBBLE_ROLLED
 #endif

@@ -1,4 +1,4 @@
-// Conversions to and from the 16-bit float types. They are constexpr so that kernels can call them,
+// Conversions to and from the small float types. They are constexpr so that kernels can call them,
 // and never compute with subnormal floats, which a host may have told its processor to flush.
 
 #ifndef NYBBLE_BASE_HALF_H_
@@ -46,6 +46,21 @@ constexpr std::uint16_t FloatToBF16(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   if ((bits & 0x7FFFFFFFU) > 0x7F800000) return static_cast<std::uint16_t>((bits >> 16) | 0x40U);
   return static_cast<std::uint16_t>((bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16);
+}
+
+// The seven low bits of an E4M3 byte, with no pattern set aside for NaN.
+constexpr float E4M3Magnitude(std::uint32_t byte) {
+  const auto normal = std::bit_cast<float>(((byte & 0x7F) << 20) + ((127 - 7) << 23));
+  const float subnormal = 2 * normal - 0x1p-6F;
+  return subnormal < normal ? subnormal : normal;
+}
+
+inline constexpr float kLargestE4M3 = 448;
+
+constexpr float E4M3ToFloat(std::uint32_t byte) {
+  const auto bits =
+      (byte & 0x7F) == 0x7F ? 0x7FC00000 : std::bit_cast<std::uint32_t>(E4M3Magnitude(byte));
+  return std::bit_cast<float>(bits | (byte & 0x80) << 24);
 }
 
 constexpr std::uint16_t ReadU16(const std::uint8_t* bytes) {

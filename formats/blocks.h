@@ -8,19 +8,29 @@
 #include <type_traits>
 #include <utility>
 
+#include "formats/blocks/codebook.h"
+#include "formats/blocks/i_quants.h"
 #include "formats/blocks/k_quants.h"
 #include "formats/blocks/linear.h"
 #include "formats/blocks/pieces.h"
 #include "formats/blocks/tables.h"
+#include "formats/blocks/ternary.h"
 #include "nybble/format.h"
 
 namespace nybble::blocks {
+
+constexpr int ReadNibble(const std::uint8_t* bytes, std::int64_t nibble) {
+  return bytes[nibble / 2] >> (nibble % 2 * 4) & 15;
+}
+constexpr void WriteNibble(std::uint8_t* bytes, std::int64_t nibble, int value) {
+  bytes[nibble / 2] = (bytes[nibble / 2] & 0xF0 >> (nibble % 2 * 4)) | value << (nibble % 2 * 4);
+}
 
 // Loads one group's fields from a block's scale bytes.
 struct ScalarReader {
   template <typename Field>
   constexpr float Float(Field /*field*/) const {
-    return Field::Read(scales);
+    return Field::Read(scales, group);
   }
   template <typename Integers>
   constexpr float Integer() const {
@@ -40,16 +50,28 @@ struct Block : Definition<kId>, Definition<kId>::Levels {
   static constexpr Format kFormat = kId;
   static constexpr int kLowBits = Low::kBits;
   static constexpr int kHighBits = High::kBits;
-  static constexpr int kScaleBytes =
-      Defined::kBytes - Defined::kValues * (kLowBits + kHighBits) / 8;
   static constexpr bool kHasOffset = !std::is_same_v<typename Defined::Offset, NoOffset>;
+  static constexpr bool kHasCodebook = requires { typename Low::Book; };
+  static constexpr bool kHasRowScale = requires { Defined::kTakesRowScale; };
+  static constexpr int kScaleBytes = [] {
+    if constexpr (kHasCodebook) {
+      return Defined::ScaleNibbles::kBytes;
+    } else {
+      return Defined::kBytes - Defined::kValues * (kLowBits + kHighBits) / 8;
+    }
+  }();
 
-  // Where a scale byte is in the block: past each plane of codes that starts before it.
-  static constexpr int ScaleByte(int index) {
-    using First = std::conditional_t<(Low::kStart < High::kStart), Low, High>;
-    using Second = std::conditional_t<(Low::kStart < High::kStart), High, Low>;
-    if (index >= First::kStart) index += Defined::kValues * First::kBits / 8;
-    return index >= Second::kStart ? index + Defined::kValues * Second::kBits / 8 : index;
+  // Which of the block's nibbles is that one of its scale bytes.
+  static constexpr int ScaleNibble(int nibble) {
+    if constexpr (kHasCodebook) {
+      return Defined::ScaleNibbles::Of(nibble);
+    } else {
+      // Past each plane of codes that starts before it.
+      using First = std::conditional_t<(Low::kStart < High::kStart), Low, High>;
+      using Second = std::conditional_t<(Low::kStart < High::kStart), High, Low>;
+      if (nibble >= 2 * First::kStart) nibble += Defined::kValues * First::kBits / 4;
+      return nibble >= 2 * Second::kStart ? nibble + Defined::kValues * Second::kBits / 4 : nibble;
+    }
   }
 
   static constexpr float ScaleOf(const std::uint8_t* scales, int group) {
@@ -72,6 +94,21 @@ struct Block : Definition<kId>, Definition<kId>::Levels {
 };
 
 template <typename Block>
+  requires(Block::kHasCodebook)
+constexpr int ReadCode(const std::uint8_t* block, int i) {
+  using Low = typename Block::Low;
+  constexpr int kEntryValues = Low::Book::kEntryValues;
+  const int code =
+      Low::Code(Low::Book::kEntries.data(), Low::Read(block, i / kEntryValues), i % kEntryValues);
+  if constexpr (Block::kHighBits == 0) {
+    return code;
+  } else {
+    return code | (Block::High::Read(block, i / 8) >> i % 8 & 1) << Block::kLowBits;
+  }
+}
+
+template <typename Block>
+  requires(!Block::kHasCodebook)
 constexpr int ReadCode(const std::uint8_t* block, int i) {
   const BitPosition low = Block::Low::Of(i);
   int code = block[low.byte] >> low.shift & ((1 << Block::kLowBits) - 1);
@@ -96,20 +133,36 @@ constexpr void WriteCode(std::uint8_t* block, int i, int code) {
 
 template <typename Block>
 constexpr void ReadScales(const std::uint8_t* block, std::uint8_t* scales) {
-  for (int i = 0; i < Block::kScaleBytes; ++i) scales[i] = block[Block::ScaleByte(i)];
+  for (int i = 0; i < Block::kScaleBytes; ++i) {
+    scales[i] = ReadNibble(block, Block::ScaleNibble(2 * i)) |
+                ReadNibble(block, Block::ScaleNibble(2 * i + 1)) << 4;
+  }
 }
 
-// The byte of a block at which the float field of its `Scale` or `Offset` starts.
+template <typename Block>
+constexpr void WriteScales(const std::uint8_t* scales, std::uint8_t* block) {
+  for (int i = 0; i < 2 * Block::kScaleBytes; ++i) {
+    WriteNibble(block, Block::ScaleNibble(i), ReadNibble(scales, i));
+  }
+}
+
+// The byte of a block at which one of its scale bytes lies, if that is in one piece.
+template <typename Block>
+constexpr int ScaleByte(int index) {
+  return Block::ScaleNibble(2 * index) / 2;
+}
+
+// The byte at which the float field of a block's `Scale` or `Offset` starts.
 template <typename Block, typename Factor>
-inline constexpr int kFieldByte = Block::ScaleByte(Factor::Field::kAt);
+inline constexpr int kFieldByte = ScaleByte<Block>(Factor::Field::kAt);
 
 // The reference decoder.
 template <typename Block>
-constexpr void Decode(const std::uint8_t* block, float* values) {
+constexpr void Decode(const std::uint8_t* block, float* values, float row_scale = 1) {
   std::uint8_t scales[Block::kScaleBytes] = {};
   ReadScales<Block>(block, scales);
   for (int group = 0; group < Block::kValues / Block::kGroupValues; ++group) {
-    const float scale = Block::ScaleOf(scales, group);
+    const float scale = Block::ScaleOf(scales, group) * row_scale;
     const float offset = Block::OffsetOf(scales, group);
     for (int i = group * Block::kGroupValues; i < (group + 1) * Block::kGroupValues; ++i) {
       values[i] = scale * static_cast<float>(Block::Level(ReadCode<Block>(block, i))) + offset;

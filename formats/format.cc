@@ -18,10 +18,11 @@ constexpr int CountBlockFormats() {
 }
 
 constexpr auto kNames = [] {
-  std::array<std::pair<Format, std::string_view>, CountBlockFormats() + 5> names = {
+  std::array<std::pair<Format, std::string_view>, CountBlockFormats() + 6> names = {
       {{Format::kF32, "F32"}, {Format::kF16, "F16"}, {Format::kBF16, "BF16"}}};
   int next = 3;
   blocks::ForEach([&]<typename Block>(Block) { names[next++] = {Block::kFormat, Block::kName}; });
+  names[next++] = {Format::kF8_E4M3, "F8_E4M3"};
   names[next++] = {Format::kInt4, "INT4"};
   names[next] = {Format::kInt8, "INT8"};
   return names;
@@ -54,15 +55,18 @@ std::optional<Format> ParseFormat(std::string_view name) {
 
 std::optional<BlockSize> BlockSizeOf(Format format) {
   if (const std::optional<DType> dtype = DenseType(format)) return BlockSize{1, SizeOf(*dtype)};
+  if (format == Format::kF8_E4M3) return BlockSize{1, 1};
   std::optional<BlockSize> size;
   blocks::Visit(format, [&]<typename Block>(Block) { size = {Block::kValues, Block::kBytes}; });
   return size;
 }
 
 std::int64_t RowBytes(const WeightsInfo& info) {
-  if (IsGrouped(info.format)) return info.grouping.size > 0 ? GroupedRow(info).bytes() : 0;
+  const bool has_groups = info.grouping.size > 0;
+  if (has_groups && HasGroupedRows(info.format)) return GroupedRow(info).bytes();
   const std::optional<BlockSize> block = BlockSizeOf(info.format);
-  return block ? info.columns() / block->values * block->bytes : 0;
+  if (!block) return 0;
+  return info.columns() / block->values * block->bytes + (has_groups ? SizeOf(kRowScaleType) : 0);
 }
 
 }  // namespace nybble

@@ -63,7 +63,7 @@ class BestChoice {
 template <typename Block>
 void WriteSubScales(int group, int scale, int minimum, std::uint8_t* block) {
   if constexpr (Block::kFormat == Format::kQ6_K) {
-    block[Block::ScaleByte(group)] = static_cast<std::uint8_t>(scale);
+    block[blocks::ScaleByte<Block>(group)] = static_cast<std::uint8_t>(scale);
   } else if (group < 4) {
     block[4 + group] |= scale;
     block[8 + group] |= minimum;

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <numeric>
 #include <optional>
+#include <span>
 #include <utility>
 
 #include "base/half.h"
@@ -63,26 +64,37 @@ void WriteFinite(float value, DType dtype, std::uint8_t* bytes) {
   WriteFloat(dtype == DType::kF16 ? std::clamp(value, -65504.0F, 65504.0F) : value, dtype, bytes);
 }
 
-template <typename Block, typename Factor>
-void WriteField(float value, std::uint8_t* block) {
-  std::uint8_t* field = block + blocks::kFieldByte<Block, Factor>;
-  if constexpr (Factor::Field::kIsF16) {
-    WriteFinite(Factor::kSign * value, DType::kF16, field);
-  } else {
-    *field = static_cast<std::uint8_t>(std::clamp(std::logb(value) + 128, 0.0F, 250.0F));
-  }
+template <int kAt>
+void WriteField(blocks::F16At<kAt> /*field*/, float value, std::span<std::uint8_t> scales) {
+  WriteFinite(value, DType::kF16, &scales[kAt]);
+}
+
+template <int kAt>
+void WriteField(blocks::PowerOfTwoAt<kAt> /*field*/, float value, std::span<std::uint8_t> scales) {
+  scales[kAt] = static_cast<std::uint8_t>(std::clamp(std::logb(value) + 128, 0.0F, 250.0F));
+}
+
+// Each keeps its random mantissa.
+template <int kAt>
+void WriteField(blocks::E4M3sAt<kAt> /*field*/, float value, std::span<std::uint8_t> scales) {
+  const auto exponent = static_cast<int>(std::clamp(std::logb(value) + 7, 0.0F, 14.0F));
+  for (std::uint8_t& byte : scales.subspan(kAt)) byte = exponent << 3 | (byte & 7);
 }
 
 // Overwrites the float fields of a block of random bytes. Offsets roughly cancel the levels' mean,
 // as they do in real weights.
 template <typename Block>
 void WriteScale(float scale, std::uint8_t* block) {
-  WriteField<Block, typename Block::Scale>(scale, block);
+  std::uint8_t scales[Block::kScaleBytes];
+  blocks::ReadScales<Block>(block, scales);
   if constexpr (Block::kHasOffset) {
     constexpr int kLastCode = (1 << (Block::kLowBits + Block::kHighBits)) - 1;
     constexpr float kMeanLevel = (Block::Level(0) + Block::Level(kLastCode)) / 2.0F;
-    WriteField<Block, typename Block::Offset>(-scale * kMeanLevel, block);
+    WriteField(typename Block::Offset::Field(), Block::Offset::kSign * -scale * kMeanLevel, scales);
   }
+  // Last, since some formats have one field for both.
+  WriteField(typename Block::Scale::Field(), Block::Scale::kSign * scale, scales);
+  blocks::WriteScales<Block>(scales, block);
 }
 
 // The root mean square of random blocks whose scale is one.
@@ -119,22 +131,51 @@ void MakeGroupedRow(const WeightsInfo& info, float magnitude, Generator& random,
   }
 }
 
+// Without scales, the values alone must come near the magnitude.
+void MakeE4M3Row(const WeightsInfo& info, float magnitude, Generator& random, std::uint8_t* row) {
+  const GroupedRow layout(info);
+  const float typical = layout.groups() == 0 ? std::max(magnitude, 0x1p-7F) : 64;
+  for (std::int64_t i = 0; i < info.columns(); ++i) {
+    // E4M3 is the top of an f16 that is 256 times smaller.
+    const float value = std::clamp(random.Bell() * typical, -kLargestE4M3, kLargestE4M3);
+    const int half = FloatToF16(value / 256);
+    row[i] = (half >> 8 & 0x80) | (half >> 7 & 0x7F);
+  }
+  for (std::int64_t group = 0; group < layout.groups(); ++group) {
+    WriteFinite(random.Near(magnitude / typical), info.grouping.scale_type,
+                row + layout.ScaleAt(group));
+  }
+}
+
+template <typename Block>
+void MakeBlockRow(const WeightsInfo& info, float magnitude, Generator& random, std::uint8_t* row) {
+  static const float unit_magnitude = MeasureUnitMagnitude<Block>();
+  const std::int64_t count = info.inputs / Block::kValues;
+  random.Fill(row, count * Block::kBytes);
+  if (info.grouping.size != 0) {
+    constexpr float kOfBlocks = 64;
+    WriteFinite(random.Near(magnitude / kOfBlocks), kRowScaleType, row + count * Block::kBytes);
+    magnitude = kOfBlocks;
+  }
+  for (std::uint8_t* block = row; block < row + count * Block::kBytes; block += Block::kBytes) {
+    const float scale = random.Near(magnitude / unit_magnitude);
+    WriteScale<Block>(scale * random.Sign(), block);
+    if constexpr (requires { Block::Low::Respell(block); }) Block::Low::Respell(block);
+  }
+}
+
 void MakeRow(const WeightsInfo& info, float magnitude, Generator& random, std::uint8_t* row) {
   if (const std::optional<DType> dtype = DenseType(info.format)) {
     for (std::int64_t i = 0; i < info.inputs; ++i) {
       WriteFinite(random.Bell() * magnitude, *dtype, row + i * SizeOf(*dtype));
     }
+  } else if (info.format == Format::kF8_E4M3) {
+    MakeE4M3Row(info, magnitude, random, row);
   } else if (IsGrouped(info.format)) {
     MakeGroupedRow(info, magnitude, random, row);
   } else {
     blocks::Visit(info.format, [&]<typename Block>(Block) {
-      static const float unit_magnitude = MeasureUnitMagnitude<Block>();
-      const std::int64_t count = info.inputs / Block::kValues;
-      random.Fill(row, count * Block::kBytes);
-      for (std::int64_t i = 0; i < count; ++i) {
-        const float scale = random.Near(magnitude / unit_magnitude);
-        WriteScale<Block>(scale * random.Sign(), row + i * Block::kBytes);
-      }
+      MakeBlockRow<Block>(info, magnitude, random, row);
     });
   }
 }

@@ -21,6 +21,14 @@ constexpr std::optional<DType> DenseType(Format format) {
   return std::nullopt;
 }
 
+// Whether a row is its codes in order and then its groups' scales, as `GroupedRow` describes.
+constexpr bool HasGroupedRows(Format format) {
+  return IsGrouped(format) || format == Format::kF8_E4M3;
+}
+
+// What follows the blocks of a format that takes a row scale, if the weights have a grouping.
+inline constexpr DType kRowScaleType = DType::kF32;
+
 constexpr int ZeroBytes(const Grouping& grouping) {
   if (grouping.zeros == Zeros::kNone) return 0;
   return grouping.zeros == Zeros::kInteger ? 1 : SizeOf(grouping.scale_type);
@@ -44,13 +52,13 @@ constexpr GroupScale ReadGroupScale(const Grouping& grouping, int bits, const st
           .offset = grouping.zeros == Zeros::kReal ? ReadFloat(zero, grouping.scale_type) : 0};
 }
 
-// Where things lie in a row of kInt4 or kInt8.
+// Where things lie in a row of kInt4, kInt8 or kF8_E4M3. The last may have no groups.
 class GroupedRow {
  public:
   constexpr explicit GroupedRow(const WeightsInfo& info)
       : grouping_(info.grouping),
         bits_(info.format == Format::kInt4 ? 4 : 8),
-        groups_(CeilDiv(info.columns(), info.grouping.size)),
+        groups_(info.grouping.size > 0 ? CeilDiv(info.columns(), info.grouping.size) : 0),
         code_bytes_(CeilDiv(info.columns() * bits_, 8)) {}
 
   constexpr int bits() const { return bits_; }

@@ -19,11 +19,14 @@ namespace {
 // Any cut would do, and these keep a shard's part of x aligned to 16 bytes.
 constexpr std::int64_t kFreeStep = 8;
 
+bool HasGroups(const WeightsInfo& info) {
+  return HasGroupedRows(info.format) && info.grouping.size != 0;
+}
+
 // As `InputStep`, for the columns as they are stored.
 std::int64_t ColumnStep(const WeightsInfo& info) {
-  if (!IsGrouped(info.format)) {
-    return DenseType(info.format) ? kFreeStep
-                                  : BlockSizeOf(info.format).value_or(BlockSize{}).values;
+  if (!HasGroups(info)) {
+    return std::max<std::int64_t>(kFreeStep, BlockSizeOf(info.format).value_or(BlockSize{}).values);
   }
   return info.grouping.size < info.columns() ? info.grouping.size : kFreeStep;
 }
@@ -155,7 +158,7 @@ absl::StatusOr<WeightsSource> TakeInputs(const WeightsSource& whole, ShardRange 
     NYBBLE_RETURN_IF_ERROR(CheckRange(range, info.inputs, "inputs"));
     if (range.count == info.inputs) return whole;
     const std::optional<BlockSize> block = BlockSizeOf(info.format);
-    if (!block) return TakeGroupedInputs(whole, range);
+    if (!block || HasGroups(info)) return TakeGroupedInputs(whole, range);
     if (range.first % block->values != 0 || range.count % block->values != 0) {
       return InvalidArgument("%d inputs from number %d are not whole %s blocks of %d", range.count,
                              range.first, FormatName(info.format), block->values);

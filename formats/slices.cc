@@ -99,12 +99,16 @@ absl::StatusOr<WeightsSource> GatherRows(const WeightsSource& whole,
 }
 
 absl::StatusOr<WeightsSource> SliceBlocks(const WeightsSource& whole, ShardRange inputs) {
+  const auto block_bytes = [&](std::int64_t values) {
+    return RowBytes({.format = whole.info().format, .inputs = values});
+  };
   WeightsInfo info = whole.info();
-  info.inputs = inputs.first;
-  const std::int64_t skipped = RowBytes(info);
   info.inputs = inputs.count;
-  const auto cut = [skipped, kept = RowBytes(info)](const std::uint8_t* from, std::uint8_t* to) {
-    std::memcpy(to, from + skipped, kept);
+  if (info.grouping.size != 0) info.grouping.size = inputs.count;
+  const auto cut = [skipped = block_bytes(inputs.first), kept = block_bytes(inputs.count),
+                    row_scale_at = block_bytes(whole.info().inputs),
+                    end = RowBytes(whole.info())](const std::uint8_t* from, std::uint8_t* to) {
+    std::copy(from + row_scale_at, from + end, std::copy_n(from + skipped, kept, to));
   };
   return PartOf(whole, info, CutEachRow(whole, info, cut), {});
 }

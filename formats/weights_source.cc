@@ -8,6 +8,7 @@
 #include "base/arithmetic.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "formats/blocks.h"
 #include "formats/rows.h"
 #include "formats/slices.h"
 
@@ -31,6 +32,24 @@ absl::Status ValidateGrouping(const WeightsInfo& info) {
   }
   if (grouping.zeros > Zeros::kReal) {
     return InvalidArgument("%d is not a kind of zeros", static_cast<int>(grouping.zeros));
+  }
+  return absl::OkStatus();
+}
+
+// The scales that may follow a row's blocks.
+absl::Status ValidateScalesOfBlocks(const WeightsInfo& info) {
+  const std::string_view name = FormatName(info.format);
+  if (HasGroupedRows(info.format)) {
+    if (info.grouping.zeros != Zeros::kNone)
+      return InvalidArgument("%s weights have no zeros", name);
+    return ValidateGrouping(info);
+  }
+  bool has_row_scale = false;
+  blocks::Visit(info.format, [&]<typename Block>(Block) { has_row_scale = Block::kHasRowScale; });
+  if (!has_row_scale) return InvalidArgument("%s weights have no grouping or reordering", name);
+  if (info.grouping != Grouping{info.inputs, kRowScaleType} || info.reordered_columns != 0) {
+    return InvalidArgument("the only grouping of %s weights is one f32 scale for the row of %d",
+                           name, info.inputs);
   }
   return absl::OkStatus();
 }
@@ -111,7 +130,7 @@ absl::Status ValidateWeightsInfo(const WeightsInfo& info) {
   const std::optional<BlockSize> block = BlockSizeOf(info.format);
   if (!block) return InvalidArgument("%d is not a weight format", static_cast<int>(info.format));
   if (info.grouping != Grouping{} || info.reordered_columns != 0) {
-    return InvalidArgument("%s weights have no grouping or reordering", FormatName(info.format));
+    NYBBLE_RETURN_IF_ERROR(ValidateScalesOfBlocks(info));
   }
   if (info.inputs % block->values != 0) {
     return InvalidArgument("k = %d is not a multiple of %s's block of %d values", info.inputs,

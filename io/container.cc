@@ -51,6 +51,11 @@ absl::Status Container::AddShard(InputFile& file, Container shard) {
   return absl::OkStatus();
 }
 
+void Container::Remove(const std::vector<bool>& is_removed) {
+  std::erase_if(tensors,
+                [&](const StoredTensor& tensor) { return is_removed[&tensor - tensors.data()]; });
+}
+
 MetadataValue UnsignedValue(std::uint64_t value) {
   if (std::in_range<std::int64_t>(value)) return {static_cast<std::int64_t>(value)};
   return {value};
@@ -74,6 +79,16 @@ std::optional<std::int64_t> CountElements(std::span<const std::int64_t> shape) {
     if (extent < 0 || (extent > 0 && __builtin_mul_overflow(count, extent, &count))) return {};
   }
   return std::ranges::count(shape, 0) != 0 ? 0 : count;
+}
+
+WeightsInfo AsWeights(Format format, std::span<const std::int64_t> shape) {
+  if (shape.size() == 3) {
+    return {.format = format, .outputs = shape[1], .inputs = shape[2], .experts = shape[0]};
+  }
+  const bool has_rows = shape.size() > 1;
+  return {.format = format,
+          .outputs = has_rows ? shape[0] : 1,
+          .inputs = CountElements(shape.subspan(has_rows ? 1 : 0)).value_or(0)};
 }
 
 std::string ShapeText(std::span<const std::int64_t> shape) {

@@ -4,6 +4,7 @@
 #define NYBBLE_IO_CONTAINER_H_
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -28,13 +29,12 @@ inline constexpr std::int64_t kMaxKeys = 1'000'000;
 inline constexpr std::int64_t kMaxArrayDepth = 8;
 inline constexpr std::int64_t kMaxRank = 32;
 
-struct GroupedArrays;
-
 struct StoredTensor {
   TensorInfo info = {};
   ByteRange data = {};
   bool big_endian = false;
-  std::shared_ptr<const GroupedArrays> module = nullptr;  // In place of `data`.
+  // In place of `data`, for weights that are spread over several tensors.
+  std::function<absl::StatusOr<WeightsSource>()> transcode = nullptr;
   absl::Status refusal = {};  // Why it has no format, if there is more to say than its type.
 };
 
@@ -48,6 +48,8 @@ struct Container {
 
   // Takes the tensors that were read from `file`, and the keys that are new.
   absl::Status AddShard(InputFile& file, Container shard);
+  // Takes a flag for each tensor.
+  void Remove(const std::vector<bool>& is_removed);
 };
 
 // What a file is, by its first bytes.
@@ -68,6 +70,8 @@ void AppendElement(MetadataValue element, MetadataValue& array);
 
 // Empty if an extent is negative, or the product of those that are not zero does not fit.
 std::optional<std::int64_t> CountElements(std::span<const std::int64_t> shape);
+// As `ModelFile::Source` sees a tensor of this shape.
+WeightsInfo AsWeights(Format format, std::span<const std::int64_t> shape);
 // "[4, 8]"
 std::string ShapeText(std::span<const std::int64_t> shape);
 

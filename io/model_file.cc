@@ -6,22 +6,11 @@
 #include "absl/container/flat_hash_map.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "io/checkpoints/grouped_arrays.h"
 #include "io/container.h"
 #include "io/gguf/gguf.h"
 
 namespace nybble {
 namespace {
-
-WeightsInfo AsWeights(Format format, std::span<const std::int64_t> shape) {
-  if (shape.size() == 3) {
-    return {.format = format, .outputs = shape[1], .inputs = shape[2], .experts = shape[0]};
-  }
-  const bool has_rows = shape.size() > 1;
-  return {.format = format,
-          .outputs = has_rows ? shape[0] : 1,
-          .inputs = CountElements(shape.subspan(has_rows ? 1 : 0)).value_or(0)};
-}
 
 absl::StatusOr<WeightsSource> ReadAsStored(const WeightsInfo& info, const StoredTensor& tensor) {
   auto reader = [info, data = tensor.data, swap = tensor.big_endian](std::int64_t first_row,
@@ -65,9 +54,11 @@ struct ModelFile::State {
     const TensorInfo& info = tensors[index];
     const StoredTensor& stored = container.tensors[index];
     NYBBLE_RETURN_IF_ERROR(stored.refusal);
-    if (stored.module != nullptr) return Transcode(*stored.module);
+    if (stored.transcode) return stored.transcode();
     if (info.format) return ReadAsStored(AsWeights(*info.format, info.shape), stored);
     if (!container.unread_layout.empty()) return UnreadLayout();
+    if (info.type == "F8_E4M3")
+      return Unimplemented("it is F8_E4M3 with no scale that Nybble knows");
     return Unimplemented("it is stored as %s, which Nybble does not read",
                          Printable(info.type, 32));
   }

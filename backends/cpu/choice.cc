@@ -57,6 +57,7 @@ absl::StatusOr<Choice> ChooseLoop(const Isa& isa, std::optional<Loop> forced, co
 
 Loop Choice::LoopFor(const WeightsInfo& info) const {
   if (DenseType(info.format)) return info.format == Format::kF32 ? Loop::kFloat : half_loop;
+  if (info.format == Format::kF8_E4M3) return Loop::kFloat;
   return ChunksHaveOneScale(info) ? quantized_loop : Loop::kFloat;
 }
 

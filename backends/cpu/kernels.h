@@ -71,7 +71,7 @@ struct Lookahead {
 // Each adds, for every row r of activations, the products with one slab of weights to `sums[r]`.
 // The order of the additions does not depend on the number of rows.
 struct FormatKernels {
-  // Null for dense formats, and for an instruction set with no integer dot product.
+  // Null for formats of floats, and for an instruction set with no integer dot product.
   void (*multiply_quantized_row)(const PackedSlab& weights, const QuantizedSlab& x,
                                  PanelFloats& sums, Lookahead lookahead) = nullptr;
   void (*multiply_quantized_rows)(const PackedSlab& weights, const QuantizedSlab* x, int rows,

@@ -9,7 +9,9 @@
 //            quads q.
 //   scales   For each block or group, its fields as the file stores them, each for all the rows.
 //
-// Dense weights have no scales, and their codes are, for each column, the rows' values.
+// The codes of dense weights and of E4M3 are, for each column, the rows' values. Row scales follow
+// a panel's other scales, and are one where the source has none. `BookLines` describes the codes of
+// a format with a codebook.
 
 #ifndef NYBBLE_BACKENDS_CPU_LAYOUT_H_
 #define NYBBLE_BACKENDS_CPU_LAYOUT_H_
@@ -39,6 +41,17 @@ constexpr QuadPosition FindQuad(int quad, int bits, int first_line) {
   return {.line = first_line + quad * bits / 8, .shift = quad * bits % 8};
 }
 
+// A slab of a format with a codebook is lines of indices, then a line of signs for each chunk. A
+// row's words hold two strings of indices: the even ones in their low halves, and the odd ones in
+// their high halves.
+template <typename Block>
+struct BookLines {
+  static constexpr int kEntryValues = Block::Low::Book::kEntryValues;
+  static constexpr int kIndexBits = Block::Low::kIndexBits;
+  static constexpr int kIndexLines = kSlabValues / kEntryValues * kIndexBits / 32;
+  static constexpr int kLines = kIndexLines + Block::kHighBits * kSlabChunks;
+};
+
 // A block's scale bytes are interleaved in fields of this many, which keeps each f16 whole.
 template <typename Block>
 inline constexpr int kFieldBytes = Block::HasF16Fields() ? 2 : 1;
@@ -47,6 +60,7 @@ inline constexpr int kFieldBytes = Block::HasF16Fields() ? 2 : 1;
 struct PackedSlab {
   const std::uint8_t* codes = nullptr;
   const std::uint8_t* scales = nullptr;  // Of the block or group that holds the first column.
+  const std::uint8_t* row_scales = nullptr;
   int columns = 0;
   int columns_before = 0;  // In that group.
   const Grouping* grouping = nullptr;
@@ -60,7 +74,7 @@ class Layout {
 
   std::int64_t panels() const { return panels_; }
   std::int64_t bytes() const { return ScalesAt(panels_); }
-  std::int64_t slab_code_bytes() const { return kSlabValues * column_bytes_; }
+  std::int64_t slab_code_bytes() const { return slab_code_bytes_; }
   std::int64_t slab_scale_bytes() const { return slab_scale_bytes_; }
   std::int64_t CodesAt(std::int64_t panel) const { return panel * panel_code_bytes_; }
   std::int64_t ScalesAt(std::int64_t panel) const {
@@ -69,8 +83,9 @@ class Layout {
 
   PackedSlab Slab(const std::uint8_t* expert, std::int64_t panel, std::int64_t slab) const {
     const auto column = static_cast<std::uint32_t>(slab * kSlabValues);
-    return {.codes = expert + CodesAt(panel) + column * column_bytes_,
+    return {.codes = expert + CodesAt(panel) + slab * slab_code_bytes_,
             .scales = expert + ScalesAt(panel) + column / block_values_ * block_scale_bytes_,
+            .row_scales = expert + ScalesAt(panel + 1) - kLineBytes,
             .columns = static_cast<int>(std::min<std::int64_t>(kSlabValues, columns_ - column)),
             .columns_before = static_cast<int>(column % block_values_),
             .grouping = grouping_};
@@ -82,7 +97,7 @@ class Layout {
   std::int64_t panels_;
   std::uint32_t block_values_ = kSlabValues;
   // These cover all the rows of a panel.
-  std::int64_t column_bytes_ = 0;
+  std::int64_t slab_code_bytes_ = 0;
   std::int64_t block_scale_bytes_ = 0;
   std::int64_t slab_scale_bytes_ = 0;
   std::int64_t panel_code_bytes_ = 0;

@@ -1,5 +1,6 @@
 core_sources += files(
   'attention.cc',
+  'book_packing.cc',
   'cached_heads.cc',
   'choice.cc',
   'cpu_backend.cc',

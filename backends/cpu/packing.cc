@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "backends/cpu/book_packing.h"
 #include "backends/cpu/layout.h"
 #include "base/arithmetic.h"
 #include "base/status.h"
@@ -95,6 +96,16 @@ struct Packer {
       std::memcpy(field + row * kBytes, rows + row * row_bytes + row_at, kBytes);
     }
   }
+  void Transfer(const BookPacking& book, std::int64_t blocks) const {
+    for (int row = 0; row < kPanelRows; ++row) {
+      book.pack(rows + row * row_bytes, blocks, row, codes, scales);
+    }
+  }
+  void FillWithOnes() const {
+    for (int row = 0; row < kPanelRows; ++row) {
+      WriteFloat(1, kRowScaleType, scales + row * sizeof(float));
+    }
+  }
 };
 
 struct Unpacker {
@@ -116,6 +127,12 @@ struct Unpacker {
       std::memcpy(rows + row * row_bytes + row_at, field + row * kBytes, kBytes);
     }
   }
+  void Transfer(const BookPacking& book, std::int64_t blocks) const {
+    for (int row = 0; row < kPanelRows; ++row) {
+      book.unpack(codes, scales, row, blocks, rows + row * row_bytes);
+    }
+  }
+  void FillWithOnes() const {}
 };
 
 // Pairs every bit of a panel's rows with its packed place, for either direction.
@@ -131,7 +148,10 @@ class PanelMap {
       moves_ = GroupedMoves(row.bits(), kChunkValues);
       last_moves_ = GroupedMoves(row.bits(), static_cast<int>(stored_codes % kChunkValues));
     }
-    blocks::Visit(info.format, [&]<typename Block>(Block) { MapBlock<Block>(); });
+    blocks::Visit(info.format, [&]<typename Block>(Block) {
+      blocks_ = info.columns() / Block::kValues;
+      if constexpr (!Block::kHasCodebook) MapBlock<Block>();
+    });
   }
 
   template <typename Direction>
@@ -142,11 +162,12 @@ class PanelMap {
       if (bytes == 4) panel.template Transfer<4>(row_at, field);
       field += bytes * kPanelRows;
     };
-    if (const std::optional<DType> dtype = DenseType(info_.format)) {
+    if (book_) return panel.Transfer(*book_, blocks_);
+    if (const std::optional<BlockSize> size = BlockSizeOf(info_.format);
+        size && size->values == 1) {
       for (std::int64_t column = 0; column < info_.columns(); ++column) {
-        transfer_field(column * SizeOf(*dtype), SizeOf(*dtype), panel.codes);
+        transfer_field(column * size->bytes, size->bytes, panel.codes);
       }
-      return;
     }
     for (std::int64_t block = 0; block <= blocks_; ++block) {
       for (const Move& move : block < blocks_ ? moves_ : last_moves_) {
@@ -157,7 +178,11 @@ class PanelMap {
         transfer_field(block * block_bytes_ + at, field_bytes_, panel.scales);
       }
     }
-    if (!IsGrouped(info_.format)) return;
+    if (has_row_scales_) {
+      if (info_.grouping.size == 0) return panel.FillWithOnes();
+      transfer_field(blocks_ * block_bytes_, SizeOf(kRowScaleType), panel.scales);
+    }
+    if (!HasGroupedRows(info_.format)) return;
     const GroupedRow row(info_);
     for (std::int64_t group = 0; group < row.groups(); ++group) {
       transfer_field(row.ScaleAt(group), SizeOf(info_.grouping.scale_type), panel.scales);
@@ -169,7 +194,7 @@ class PanelMap {
   template <typename Block>
   void MapBlock() {
     constexpr int kBits = Block::kLowBits + Block::kHighBits;
-    blocks_ = info_.columns() / Block::kValues;
+    has_row_scales_ = Block::kHasRowScale;
     block_bytes_ = Block::kBytes;
     block_lines_ = Block::kValues / kChunkValues * kBits;
     for (int i = 0; i < Block::kValues; ++i) {
@@ -180,11 +205,13 @@ class PanelMap {
     }
     field_bytes_ = kFieldBytes<Block>;
     for (int i = 0; i < Block::kScaleBytes; i += field_bytes_) {
-      fields_.push_back(Block::ScaleByte(i));
+      fields_.push_back(blocks::ScaleByte<Block>(i));
     }
   }
 
   const WeightsInfo& info_;
+  const std::optional<BookPacking> book_ = BookPackingOf(info_.format);
+  bool has_row_scales_ = false;
   // For a grouped format a block is a chunk of codes, and a shorter one may follow the last.
   std::int64_t blocks_ = 0;
   int block_bytes_ = 0;

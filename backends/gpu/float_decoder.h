@@ -1,5 +1,4 @@
-// Decodes a packed tile, of any format, into f32. The only f16 arithmetic is exact and on normal
-// numbers, so nothing depends on how a chip treats subnormal halves.
+// Decodes a packed tile, of any format, into f32. The only f16 arithmetic is exact.
 
 #ifndef NYBBLE_BACKENDS_GPU_FLOAT_DECODER_H_
 #define NYBBLE_BACKENDS_GPU_FLOAT_DECODER_H_
@@ -37,21 +36,19 @@ class FloatDecoder {
 
   // `step` is a constant, and `codes` are of its slice.
   NYBBLE_DEVICE StepWeights Decode(const Codes& codes, int step) {
-    if (!Codes::kIsDense && step * kStepDepth % Groups::kValues == 0) {
-      FetchGroup(step * kStepDepth / Groups::kValues);
-    }
     StepWeights weights;
-    NYBBLE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const int pair = step % kSliceSteps * 4 + i;
-      float* values = &weights.rows[i % 2][i / 2 * 2];
-      if constexpr (Codes::kIsDense) {
-        values[0] = codes.DenseValue(2 * pair);
-        values[1] = codes.DenseValue(2 * pair + 1);
-      } else {
-        const std::uint32_t centred = codes.CentredPair(pair, Groups::kCentre);
-        values[0] = std::fma(Math::LowHalf(centred), group_[i % 2].scale, group_[i % 2].offset);
-        values[1] = std::fma(Math::HighHalf(centred), group_[i % 2].scale, group_[i % 2].offset);
+    if constexpr (Tiles::kIsDense) {
+      NYBBLE_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        weights.rows[i / 2 % 2][i / 4 * 2 + i % 2] = codes.Value(step % kSliceSteps * 8 + i);
+      }
+    } else {
+      if (step * kStepDepth % Groups::kValues == 0) FetchGroup(step * kStepDepth / Groups::kValues);
+      weights = Widen(codes.Centred(step % kSliceSteps));
+      NYBBLE_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        float& weight = weights.rows[i % 2][i / 2];
+        weight = std::fma(weight, group_[i % 2].scale, group_[i % 2].offset);
       }
     }
     return weights;
@@ -60,18 +57,10 @@ class FloatDecoder {
   // Instead of `Decode`, a lane may multiply `Fractions` by x, and each group's sum by `ScaleOf`.
   // They lie within 1/16 of zero, so its sum of 8 cannot overflow. The scales grow by as much, for
   // which only those within f16's range have room.
-  static constexpr bool kHasFractions = !Codes::kIsDense && Tiles::kHasF16Range;
+  static constexpr bool kHasFractions = !Tiles::kIsDense && Tiles::kHasF16Range;
   static constexpr int kGroupSteps = Groups::kValues / kStepDepth;
   static NYBBLE_DEVICE StepWeights Fractions(const Codes& codes, int step) {
-    StepWeights fractions;
-    NYBBLE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const std::uint32_t pair =
-          codes.CentredPair(step % kSliceSteps * 4 + i, Groups::kCentre, kFractionBits);
-      fractions.rows[i % 2][i / 2 * 2] = Math::LowHalf(pair);
-      fractions.rows[i % 2][i / 2 * 2 + 1] = Math::HighHalf(pair);
-    }
-    return fractions;
+    return Widen(codes.Centred(step % kSliceSteps, kFractionBits));
   }
   NYBBLE_DEVICE float ScaleOf(int group, int row) const {
     return FromOwner(groups_.affines[Groups::OwnOf(group)][row].scale * (1 << kFractionBits),
@@ -92,7 +81,17 @@ class FloatDecoder {
   }
 
  private:
-  static constexpr int kFractionBits = std::bit_width(unsigned{Groups::kCentre}) + 3;
+  static constexpr int kFractionBits = std::bit_width(Codes::kLargest - 1U) + 4;
+
+  static NYBBLE_DEVICE StepWeights Widen(const StepPairs& step) {
+    StepWeights values;
+    NYBBLE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      values.rows[i % 2][i / 2 * 2] = Math::LowHalf(step.pairs[i]);
+      values.rows[i % 2][i / 2 * 2 + 1] = Math::HighHalf(step.pairs[i]);
+    }
+    return values;
+  }
 
   static NYBBLE_DEVICE float FromOwner(float value, int group) {
     return Math::FromQuadLane(value, Groups::OwnerOf(group));

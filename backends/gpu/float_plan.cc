@@ -40,7 +40,8 @@ int BlockStrips(const PackedMatrix& weights, const FloatTile& tile, int multipro
 std::optional<FloatPlan> ChooseFloatPlan(const ProductRequest& request, int multiprocessors) {
   const Product& product = request.product;
   const PackedMatrix& weights = product.weights;
-  if (IsGrouped(weights.info.format) && weights.span_shift < GroupedTiles<4>::kMinFastSpanShift) {
+  if (HasGroupedRows(weights.info.format) &&
+      weights.span_shift < GroupedTiles<4>::kMinFastSpanShift) {
     return std::nullopt;
   }
   std::optional<int> best;

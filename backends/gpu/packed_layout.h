@@ -1,8 +1,8 @@
 // The one packed copy of the weights that every GPU kernel reads.
 //
 // An expert is a header, then strips of 16 rows. A strip is tiles along K, each 128 or 256 values
-// deep. A tile is a plane of low bits, perhaps a plane of high bits, then its scales as the file
-// stores them. Codes and scales past the matrix's edge are zero.
+// deep. A tile is a plane of low bits or of a codebook's indices, perhaps a plane of high bits,
+// then its scales as the file stores them. Codes and scales past the matrix's edge are zero.
 //
 // In a plane, 32 lanes hold the codes in the order of the A operand of mma.m16n8k16, which is also
 // wgmma's: lane 4r + c holds rows r and r + 8, and of every 8 columns the pair 2c and 2c + 1.
@@ -79,9 +79,20 @@ struct LaneValue {
   constexpr int column() const { return index / 4 * 8 + lane % 4 * 2 + index % 2; }
 };
 
+// How a word of a plane holds its values.
+enum class Order : std::uint8_t {
+  // A pair's codes lie 16 bits apart, so that one mask turns them into two halves. Row r + 8 lies 4
+  // bits above row r in every plane, so that the two share their shifts, and in a step all of a
+  // row's codes are at the same place in their bytes.
+  kPairsApart,
+  kPlain,
+  kBitOfNibbles,  // A step's 8 values are the same bit of each nibble.
+};
+
 // `kBits` bits of each code of a tile. A lane has `kBits` words in each slice.
-template <int kBits, bool kInOrder = false>
+template <int kBits, Order kOrder = Order::kPairsApart>
 struct Plane {
+  static constexpr int kColumnBits = kStripRows * kBits;
   static constexpr int kSliceWords = kBits;
   static constexpr int kValuesPerWord = 32 / kBits;
   // A lane's words lie in runs that one instruction loads, and the lanes' runs lie side by side.
@@ -91,13 +102,12 @@ struct Plane {
     return (word / kRunWords * kLanes + lane) * kRunWords + word % kRunWords;
   }
 
-  // Unless `kInOrder`, a pair's codes lie 16 bits apart, so that one mask turns them into two
-  // halves. Row r + 8 lies 4 bits above row r in every plane, so that the two share their shifts,
-  // and in a step all of a row's codes are at the same place in their bytes.
   static constexpr int Shift(int index) {
     const int value = index % kValuesPerWord;
-    if constexpr (kInOrder || kBits > 8) {
+    if constexpr (kOrder == Order::kPlain || kBits > 8) {
       return value * kBits;
+    } else if constexpr (kOrder == Order::kBitOfNibbles) {
+      return value % 8 * 4 + value / 8;
     } else if constexpr (kBits == 8) {
       return value % 2 * 16 + value / 2 * 8;
     } else {
@@ -108,8 +118,93 @@ struct Plane {
 
   static constexpr std::uint32_t kMask = ~std::uint32_t{0} >> (32 - kBits);
 
-  static constexpr std::uint32_t Read(const std::uint32_t* words, LaneValue value) {
-    return words[WordAt(value.lane, value.index / kValuesPerWord)] >> Shift(value.index) & kMask;
+  // A code's bits in its word, and the inverse.
+  static constexpr std::uint32_t Place(std::uint32_t code, int index) {
+    return (code & kMask) << Shift(index);
+  }
+  static constexpr std::uint32_t Take(std::uint32_t word, int index) {
+    return word >> Shift(index) & kMask;
+  }
+};
+
+// Small floats of 4 or 8 bits. Shifted left and masked, a pair is two halves with its signs,
+// exponents and mantissas. In the first pairs of a word one shift does for all of those.
+template <int kBits>
+struct FloatPlane : Plane<kBits> {
+  static constexpr int kPairs = 16 / kBits;
+  static constexpr std::uint32_t kMagnitudeMask = (1 << (kBits - 1)) - 1;
+
+  // Within a half.
+  static constexpr int MagnitudeShift(int pair) {
+    return (kBits - 1) * (kPairs - 1 - pair % kPairs);
+  }
+  static constexpr int SignShift(int pair) {
+    if (pair % kPairs == 0) return 15;
+    return kBits == 4 && pair % kPairs == 1 ? 12 : 14 - pair % kPairs / 3;
+  }
+
+  static constexpr std::uint32_t Place(std::uint32_t code, int index) {
+    return ((code & kMagnitudeMask) << MagnitudeShift(index / 2) |
+            code >> (kBits - 1) << SignShift(index / 2))
+           << (index % 2 * 16);
+  }
+  static constexpr std::uint32_t Take(std::uint32_t word, int index) {
+    const std::uint32_t half = word >> (index % 2 * 16);
+    return (half >> MagnitudeShift(index / 2) & kMagnitudeMask) | (half >> SignShift(index / 2) & 1)
+                                                                      << (kBits - 1);
+  }
+};
+
+template <typename AnyPlane>
+constexpr std::uint32_t ReadCode(const std::uint8_t* plane, LaneValue value) {
+  const auto* words = static_cast<const std::uint32_t*>(static_cast<const void*>(plane));
+  return AnyPlane::Take(words[AnyPlane::WordAt(value.lane, value.index / AnyPlane::kValuesPerWord)],
+                        value.index);
+}
+
+// A codebook's indices, for a tile of 256 columns. An entry covers what 2 or 4 neighbouring lanes
+// hold of one row, so those lanes take turns: of their pairs, which count through the tile, a lane
+// has the index of every second or fourth. A lane's indices are one string of bits. The lanes'
+// words lie side by side, and the last may be half a word.
+template <int kIndexBits, int kEntryValues>
+struct IndexPlane {
+  static constexpr int kColumnBits = kStripRows * kIndexBits / kEntryValues;
+  static constexpr int kSharers = kEntryValues / 2;
+  static constexpr int kSliceIndices = kSliceValues / kEntryValues;
+  static constexpr int kLaneIndices = 4 * kSliceIndices;
+  static constexpr int kLaneHalves = kLaneIndices * kIndexBits / 16;
+  static constexpr std::uint32_t kMask = (1 << kIndexBits) - 1;
+
+  // The first value of the entry that is a lane's `n`th.
+  static constexpr LaneValue FirstValue(int lane, int n) {
+    return {lane - lane % kSharers, 2 * (n * kSharers + lane % kSharers)};
+  }
+
+  // In bytes.
+  static constexpr int HalfAt(int lane, int half) {
+    const bool is_odd_one = kLaneHalves % 2 != 0 && half + 1 == kLaneHalves;
+    return half / 2 * 4 * kLanes + (is_odd_one ? 2 * lane : 4 * lane + half % 2 * 2);
+  }
+
+  // A lane's `count` indices from its `first`, with other bits above them.
+  static constexpr std::uint32_t Read(const std::uint8_t* plane, int lane, int first, int count) {
+    const int bit = first * kIndexBits;
+    const std::uint32_t low = Word(plane, lane, bit / 32);
+    if (bit % 32 + count * kIndexBits <= 32) return low >> bit % 32;
+    return (low | std::uint64_t{Word(plane, lane, bit / 32 + 1)} << 32) >> bit % 32;
+  }
+
+  static constexpr std::uint32_t IndexOf(const std::uint8_t* plane, LaneValue value) {
+    const int pair = value.index / 2;
+    return Read(plane, value.lane - value.lane % kSharers + pair % kSharers, pair / kSharers, 1) &
+           kMask;
+  }
+
+ private:
+  static constexpr std::uint32_t Word(const std::uint8_t* plane, int lane, int word) {
+    const void* address = plane + HalfAt(lane, 2 * word);
+    return 2 * word + 1 == kLaneHalves ? *static_cast<const std::uint16_t*>(address)
+                                       : *static_cast<const std::uint32_t*>(address);
   }
 };
 

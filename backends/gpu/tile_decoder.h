@@ -61,7 +61,7 @@ class TileDecoder {
     Slice fetched;
     fetched.codes.Load(tile_, lane_, slice);
     NYBBLE_UNROLL
-    for (int i = 0; i < kSliceGroups && !Codes::kIsDense; ++i) {
+    for (int i = 0; i < kSliceGroups && !Tiles::kIsDense; ++i) {
       const int owner = Groups::OwnerOf(slice * kSliceGroups + i);
       const int own = Groups::OwnOf(slice * kSliceGroups + i);
       fetched.scales[i] = Math::FromQuadLane(scales_[own], owner);
@@ -72,21 +72,22 @@ class TileDecoder {
 
   // The four registers of one step's operand.
   NYBBLE_DEVICE void DecodeStep(const Slice& slice, int step, std::uint32_t* operand) const {
-    NYBBLE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (Codes::kIsDense) {
-        operand[i] = slice.codes.DensePair(4 * step + i, range_);
-      } else {
+    if constexpr (Tiles::kIsDense) {
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4; ++i) operand[i] = slice.codes.Pair(4 * step + i, range_);
+    } else {
+      const StepPairs centred = slice.codes.Centred(step);
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4; ++i) {
         const auto own_row = [&](const std::uint32_t* groups) {
           const std::uint32_t both = groups[step * 16 / Groups::kValues];
           return i % 2 == 0 ? Math::SpreadLow(both) : Math::SpreadHigh(both);
         };
-        const std::uint32_t centred = slice.codes.CentredPair(4 * step + i, Groups::kCentre);
         if constexpr (Groups::kHasOffset) {
-          operand[i] =
-              Math::MultiplyAddHalves(centred, own_row(slice.scales), own_row(slice.offsets));
+          operand[i] = Math::MultiplyAddHalves(centred.pairs[i], own_row(slice.scales),
+                                               own_row(slice.offsets));
         } else {
-          operand[i] = Math::MultiplyHalves(centred, own_row(slice.scales));
+          operand[i] = Math::MultiplyHalves(centred.pairs[i], own_row(slice.scales));
         }
       }
     }

@@ -3,16 +3,18 @@
 #ifndef NYBBLE_BACKENDS_GPU_TILE_GROUPS_H_
 #define NYBBLE_BACKENDS_GPU_TILE_GROUPS_H_
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
 #include "backends/gpu/packed_layout.h"
+#include "backends/gpu/tile_codes.h"
 #include "backends/gpu/tile_formats.h"
 #include "base/device_code.h"
 
 namespace nybble::gpu {
 
-// A group's weights are scale * code + offset.
+// A group's weights are scale * plain code + offset.
 struct Affine {
   float scale;
   float offset;
@@ -23,6 +25,7 @@ template <typename Tiles, typename Math>
 struct GroupTraits {
   static constexpr int kValues = 32;
   static constexpr int kCentre = 0;
+  static constexpr bool kHasPlainOffset = false;
   static constexpr bool kHasOffset = false;  // Other than what centring takes away.
   static constexpr bool kInterleaved = true;
 
@@ -36,12 +39,11 @@ template <typename Tiles, typename Math>
   requires requires { typename Tiles::BlockFormat; }
 struct GroupTraits<Tiles, Math> {
   using Block = typename Tiles::BlockFormat;
-  static constexpr int kValues = Block::kGroupValues;
-  // A table's levels are looked up with 128 added.
-  static constexpr int kCentre =
-      Block::kIsLinear ? 1 << (Block::kLowBits + Block::kHighBits - 1) : 128;
-  // The code, or the looked-up byte, whose level is zero.
+  static constexpr int kValues = std::min(Block::kGroupValues, 32);
+  static constexpr int kCentre = SliceCodes<Tiles, Math>::kCentre;
+  // The plain code whose level is zero.
   static constexpr int kZero = Block::kIsLinear ? -Block::Level(0) : kCentre;
+  static constexpr bool kHasPlainOffset = Block::kHasOffset || kZero != 0;
   static constexpr bool kHasOffset = Block::kHasOffset || kZero != kCentre;
   // A lane takes every fourth group, so that the half of the block is known when compiling.
   static constexpr bool kInterleaved = true;
@@ -50,13 +52,15 @@ struct GroupTraits<Tiles, Math> {
   struct Reader : blocks::ScalarReader {
     template <typename Field>
     NYBBLE_DEVICE float Float(Field /*field*/) const {
-      return (Field::kIsF16 ? Math::Load(scales + Field::kAt, DType::kF16) : Field::Read(scales)) *
+      return (Field::kIsF16 ? Math::Load(scales + Field::kAt, DType::kF16)
+                            : Field::Read(scales, group)) *
              range;
     }
     float range;
   };
 
   static NYBBLE_DEVICE Affine Read(const std::uint8_t* scales, int row, int column, float range) {
+    if constexpr (Block::kHasRowScale) return {Tiles::ScaleOf(scales, row, column) * range, 0};
     const Reader reader = {{Tiles::BlockScales(scales, row, column), Tiles::GroupOf(column)},
                            range};
     const float scale = Block::Scale::Compute(reader);
@@ -73,8 +77,9 @@ template <typename Tiles, typename Math>
   requires requires { Tiles::kMinFastSpanShift; }
 struct GroupTraits<Tiles, Math> {
   static constexpr int kValues = 1 << Tiles::kMinFastSpanShift;
-  static constexpr int kCentre = 1 << (Tiles::kLowBits - 1);
-  static constexpr bool kHasOffset = true;
+  static constexpr int kCentre = SliceCodes<Tiles, Math>::kCentre;
+  static constexpr bool kHasOffset = Tiles::kKind == CodeKind::kLinear;
+  static constexpr bool kHasPlainOffset = kHasOffset;
   // A lane takes neighbouring groups, which usually have one scale.
   static constexpr bool kInterleaved = false;
 
@@ -123,7 +128,10 @@ struct OwnGroups : GroupTraits<Tiles, Math> {
       const Grouping& grouping = matrix.info.grouping;
       const bool repeats = matrix.span_shift > Tiles::kMinFastSpanShift;
       // GPTQ's and AWQ's usual grouping gets code with no branches.
-      if (grouping.scale_type == DType::kF16 && grouping.zeros == Zeros::kInteger && repeats) {
+      if (!Traits::kHasOffset) {
+        read_as(grouping.scale_type, Zeros::kNone, repeats);
+      } else if (grouping.scale_type == DType::kF16 && grouping.zeros == Zeros::kInteger &&
+                 repeats) {
         read_as(DType::kF16, Zeros::kInteger, true);
       } else {
         read_as(grouping.scale_type, grouping.zeros, repeats);

@@ -7,6 +7,7 @@
 
 #include "backends/gpu/packed_layout.h"
 #include "base/device_code.h"
+#include "formats/blocks.h"
 
 namespace nybble::gpu {
 
@@ -39,24 +40,58 @@ NYBBLE_DEVICE void PackPlane(const PackedMatrix& matrix, StripRows<const std::ui
       const std::int64_t column = std::int64_t{tile} * Tiles::kDepth + value.column();
       if (value.row() >= rows.count || column >= matrix.info.columns()) continue;
       const std::uint32_t code = Tiles::SourceCode(matrix, rows.Row(value.row()), column);
-      bits |= (code >> first_bit & Plane::kMask) << Plane::Shift(j);
+      bits |= Plane::Place(code >> first_bit, j);
     }
     reinterpret_cast<std::uint32_t*>(plane)[Plane::WordAt(lane, word)] = bits;
+  }
+}
+
+// A tile of indices is one block deep.
+template <typename Tiles>
+NYBBLE_DEVICE void PackIndices(StripRows<const std::uint8_t> rows, int tile, Share share,
+                               std::uint8_t* plane) {
+  using Plane = typename Tiles::LowPlane;
+  using Indices = typename Tiles::BlockFormat::Low;
+  NYBBLE_ROLLED
+  for (int i = share.index; i < Plane::kLaneHalves * kLanes; i += share.count) {
+    const int lane = i % kLanes;
+    const int first_bit = i / kLanes * 16;
+    std::uint32_t bits = 0;
+    NYBBLE_ROLLED
+    for (int n = first_bit / Indices::kIndexBits; n * Indices::kIndexBits < first_bit + 16; ++n) {
+      const LaneValue value = Plane::FirstValue(lane, n);
+      if (value.row() >= rows.count) continue;
+      const std::uint64_t index =
+          Indices::Read(Tiles::SourceBlock(rows.Row(value.row()), tile * Tiles::kDepth),
+                        value.column() / Indices::Book::kEntryValues);
+      bits |= index << (n * Indices::kIndexBits - first_bit + 16) >> 16;
+    }
+    *reinterpret_cast<std::uint16_t*>(plane + Plane::HalfAt(lane, i / kLanes)) = bits;
   }
 }
 
 template <typename Tiles>
 NYBBLE_DEVICE void PackTile(const PackedMatrix& matrix, StripRows<const std::uint8_t> rows,
                             int tile, Share share, std::uint8_t* packed) {
-  PackPlane<Tiles, typename Tiles::LowPlane>(matrix, rows, tile, 0, share, packed);
+  if constexpr (Tiles::kHasCodebook) {
+    PackIndices<Tiles>(rows, tile, share, packed);
+  } else {
+    PackPlane<Tiles, typename Tiles::LowPlane>(matrix, rows, tile, 0, share, packed);
+  }
   if constexpr (Tiles::kHighBits != 0) {
     PackPlane<Tiles, typename Tiles::HighPlane>(matrix, rows, tile, Tiles::kLowBits, share,
                                                 packed + Tiles::kHighPlaneAt);
   }
   NYBBLE_ROLLED
   for (int i = share.index; i < matrix.tile_bytes - Tiles::kScalesAt; i += share.count) {
-    const auto [row, offset] = Tiles::ScaleSource(matrix, tile, i);
-    packed[Tiles::kScalesAt + i] = row < rows.count && offset >= 0 ? rows.Row(row)[offset] : 0;
+    int byte = 0;
+    NYBBLE_ROLLED
+    for (int nibble = 0; nibble < 2; ++nibble) {
+      const auto [row, offset, constant] = Tiles::ScaleSource(matrix, tile, 2 * i + nibble);
+      const bool is_stored = row < rows.count && offset >= 0;
+      byte |= (is_stored ? blocks::ReadNibble(rows.Row(row), offset) : constant) << 4 * nibble;
+    }
+    packed[Tiles::kScalesAt + i] = byte;
   }
 }
 
@@ -84,13 +119,24 @@ void UnpackTile(const PackedMatrix& matrix, const std::uint8_t* packed, int tile
   const std::int64_t first = std::int64_t{tile} * Tiles::kDepth;
   for (int row = 0; row < rows.count; ++row) {
     for (int i = 0; i < Tiles::kDepth && first + i < matrix.info.columns(); ++i) {
-      Tiles::SetSourceCode(matrix, rows.Row(row), first + i,
-                           Tiles::Code(packed, LaneValue::At(row, i)));
+      const LaneValue value = LaneValue::At(row, i);
+      if constexpr (Tiles::kHasCodebook) {
+        using Indices = typename Tiles::BlockFormat::Low;
+        if (i % Indices::Book::kEntryValues == 0) {
+          Indices::Write(Tiles::SourceBlock(rows.Row(row), first), i / Indices::Book::kEntryValues,
+                         static_cast<int>(Tiles::LowPlane::IndexOf(packed, value)));
+        }
+      }
+      if constexpr (!Tiles::kHasCodebook || Tiles::kHighBits != 0) {
+        Tiles::SetSourceCode(matrix, rows.Row(row), first + i, Tiles::Code(packed, value));
+      }
     }
   }
-  for (int i = 0; i < matrix.tile_bytes - Tiles::kScalesAt; ++i) {
-    const auto [row, offset] = Tiles::ScaleSource(matrix, tile, i);
-    if (row < rows.count && offset >= 0) rows.Row(row)[offset] = packed[Tiles::kScalesAt + i];
+  for (int i = 0; i < 2 * (matrix.tile_bytes - Tiles::kScalesAt); ++i) {
+    const SourceNibble source = Tiles::ScaleSource(matrix, tile, i);
+    if (source.row >= rows.count || source.offset < 0) continue;
+    blocks::WriteNibble(rows.Row(source.row), source.offset,
+                        blocks::ReadNibble(packed + Tiles::kScalesAt, i));
   }
 }
 

@@ -43,7 +43,7 @@ absl::Status WriteInfo(const WeightsInfo& info, NybbleWeightsInfo* theirs) {
        .inputs = info.inputs,
        .experts = info.experts,
        .group_size = grouping.size,
-       .scale_type = IsGrouped(info.format) ? static_cast<NybbleDType>(grouping.scale_type) : 0,
+       .scale_type = grouping.size != 0 ? static_cast<NybbleDType>(grouping.scale_type) : 0,
        .zeros = static_cast<NybbleZeros>(grouping.zeros),
        .reordered_columns = info.reordered_columns},
       theirs);

@@ -1,4 +1,4 @@
-// Blocks of 32 evenly spaced codes with one scale.
+// Blocks of evenly spaced codes with one scale.
 
 #ifndef NYBBLE_FORMATS_BLOCKS_LINEAR_H_
 #define NYBBLE_FORMATS_BLOCKS_LINEAR_H_
@@ -58,6 +58,29 @@ struct Definition<Format::kQ8_0> {
   using Low = Runs<2, 32, 8>;
   using High = NoBits;
   using Levels = LinearLevels<128, 0x80>;  // The bytes are signed.
+  using Scale = F16At<0>;
+  using Offset = NoOffset;
+};
+
+// A bit chooses between minus and plus the stored scale.
+template <>
+struct Definition<Format::kQ1_0> {
+  static constexpr const char* kName = "Q1_0";
+  static constexpr int kValues = 128, kBytes = 18, kGroupValues = 128;
+  using Low = Runs<2, 1, 1>;
+  using High = NoBits;
+  using Levels = LinearLevels<0>;
+  using Scale = Ratio<F16At<0>, 2, 1>;
+  using Offset = Ratio<F16At<0>, -1, 1>;
+};
+
+template <>
+struct Definition<Format::kQ2_0> {
+  static constexpr const char* kName = "Q2_0";
+  static constexpr int kValues = 64, kBytes = 18, kGroupValues = 64;
+  using Low = Runs<2, 1, 2>;
+  using High = NoBits;
+  using Levels = LinearLevels<1>;
   using Scale = F16At<0>;
   using Offset = NoOffset;
 };

@@ -8,6 +8,7 @@
 #ifndef NYBBLE_FORMATS_BLOCKS_PIECES_H_
 #define NYBBLE_FORMATS_BLOCKS_PIECES_H_
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 
@@ -21,9 +22,10 @@ namespace nybble::blocks {
 //   kName             as GGUF spells it
 //   kValues, kBytes   of a block
 //   kGroupValues      how many values share a scale
-//   Low, High         where the low and the high bits of the codes are: `Runs`, or `NoBits`
+//   Low, High         where the low and the high bits of the codes are: `Runs`, `NoBits`, or the
+//                     pieces of codebook.h
 //   Levels            what a code means
-//   Scale, Offset     a float field, a `Times`, or `NoOffset`
+//   Scale, Offset     a float field, a `Times`, a `Ratio`, or `NoOffset`
 template <Format kFormat>
 struct Definition {};
 
@@ -56,19 +58,42 @@ struct NoBits {
 // The stored bits xor `kStoredFlip` make the code.
 template <int kZero, int kStoredFlip = 0>
 struct LinearLevels {
-  static constexpr bool kIsLinear = true;
+  static constexpr bool kIsLinear = true, kIsFloat = false;
   static constexpr int kZeroCode = kZero, kCodeFlip = kStoredFlip;
   static constexpr int Level(int code) { return code - kZero; }
 };
 
-// Sixteen signed bytes, lowest first. Constants, unlike an array, are also visible to kernels.
-template <std::uint64_t kFirst, std::uint64_t kSecond>
+// Up to sixteen signed bytes.
+template <int... kLevels>
 struct TableLevels {
-  static constexpr bool kIsLinear = false;
+  static constexpr bool kIsLinear = false, kIsFloat = false;
   static constexpr int kCodeFlip = 0;
+  static constexpr int kLowestLevel = std::min({kLevels...});
+  static constexpr int kLargestMagnitude = std::max({kLevels..., -kLowestLevel});
+
   static constexpr int Level(int code) {
+    // Constants, unlike an array, are also visible to kernels.
+    constexpr std::uint64_t kFirst = EightFrom(0);
+    constexpr std::uint64_t kSecond = EightFrom(8);
     return static_cast<std::int8_t>((code < 8 ? kFirst : kSecond) >> (8 * (code % 8)));
   }
+
+ private:
+  static constexpr std::uint64_t EightFrom(int first_code) {
+    constexpr int kPadded[16] = {kLevels...};
+    std::uint64_t bytes = 0;
+    for (int i = 0; i < 8; ++i) bytes |= (kPadded[first_code + i] & std::uint64_t{255}) << (8 * i);
+    return bytes;
+  }
+};
+
+// The code's high bit is its sign.
+template <int... kMagnitudes>
+using SignedLevels = TableLevels<kMagnitudes..., -kMagnitudes...>;
+
+// E2M1 floats, times two so that they are whole.
+struct E2M1Levels : SignedLevels<0, 1, 2, 3, 4, 6, 8, 12> {
+  static constexpr bool kIsFloat = true;
 };
 
 // Scales and offsets ----------------------------------------------------------------------------
@@ -90,29 +115,53 @@ struct FloatField {  // NOLINT(bugprone-crtp-constructor-accessibility): it has 
 template <int kByte>
 struct F16At : FloatField<F16At<kByte>, kByte> {
   static constexpr bool kIsF16 = true;
-  static constexpr float Read(const std::uint8_t* scales) { return ReadF16(scales + kByte); }
+  static constexpr float Read(const std::uint8_t* scales, int /*group*/) {
+    return ReadF16(scales + kByte);
+  }
 };
 
 // One byte e, which stands for 2^(e - 128).
 template <int kByte>
 struct PowerOfTwoAt : FloatField<PowerOfTwoAt<kByte>, kByte> {
   static constexpr bool kIsF16 = false;
-  static constexpr float Read(const std::uint8_t* scales) {
+  static constexpr float Read(const std::uint8_t* scales, int /*group*/) {
     const std::uint32_t exponent = scales[kByte];
     return std::bit_cast<float>(exponent < 2 ? 0x00200000U << exponent : (exponent - 1) << 23);
   }
 };
 
-// A block's float field times a small integer for each group, which `Integers::Of(scales, group)`
-// puts together from bits of the scale bytes.
-template <typename BlockField, typename Integers, int kTimesSign = 1>
+// An E4M3 byte for each group. As in ggml, the sign is ignored and the byte for NaN means zero.
+template <int kFirstByte>
+struct E4M3sAt : FloatField<E4M3sAt<kFirstByte>, kFirstByte> {
+  static constexpr bool kIsF16 = false;
+  static constexpr std::uint8_t kMeansZero = 0x7F;
+  static constexpr float Read(const std::uint8_t* scales, int group) {
+    const std::uint8_t byte = scales[kFirstByte + group];
+    return byte == kMeansZero ? 0 : E4M3Magnitude(byte);
+  }
+};
+
+// A factor times a small integer for each group, which `Integers::Of(scales, group)` puts together
+// from bits of the scale bytes.
+template <typename Factor, typename Integers, int kTimesSign = 1>
 struct Times {
-  using Field = BlockField;
+  using Field = typename Factor::Field;
   static constexpr int kSign = kTimesSign;
   template <typename Reader>
   static constexpr auto Compute(const Reader& reader) {
-    const auto field = reader.Float(Field{});
-    return (kSign < 0 ? -field : field) * reader.template Integer<Integers>();
+    const auto factor = Factor::Compute(reader);
+    return (kSign < 0 ? -factor : factor) * reader.template Integer<Integers>();
+  }
+};
+
+// A factor times a power of two.
+template <typename Factor, int kNumerator, int kDenominator>
+struct Ratio {
+  using Field = typename Factor::Field;
+  static constexpr int kSign = 1;
+  template <typename Reader>
+  static constexpr auto Compute(const Reader& reader) {
+    return Factor::Compute(reader) * (float{kNumerator} / kDenominator);
   }
 };
 

@@ -9,8 +9,8 @@
 
 namespace nybble::blocks {
 
-// -127 -104 -83 -65 -49 -35 -22 -10, 1 13 25 38 53 69 89 113
-using NonLinearLevels = TableLevels<0xF6EADDCFBFAD9881, 0x7159453526190D01>;
+using NonLinearLevels =
+    TableLevels<-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113>;
 
 template <>
 struct Definition<Format::kIQ4_NL> {
@@ -42,17 +42,29 @@ struct Definition<Format::kIQ4_XS> {
   using Offset = NoOffset;
 };
 
-// The levels are E2M1 times two, which makes them whole, and the scale is half the stored one.
+// In both of these the scale is half the stored one, since the levels are doubled.
 template <>
 struct Definition<Format::kMXFP4> {
   static constexpr const char* kName = "MXFP4";
   static constexpr int kValues = 32, kBytes = 17, kGroupValues = 32;
   using Low = Runs<1, 16, 4>;
   using High = NoBits;
-  // 0 1 2 3 4 6 8 12, and their negatives.
-  using Levels = TableLevels<0x0C08060403020100, 0xF4F8FAFCFDFEFF00>;
+  using Levels = E2M1Levels;
   using Scale = PowerOfTwoAt<0>;
   using Offset = NoOffset;
+};
+
+template <>
+struct Definition<Format::kNVFP4> {
+  static constexpr const char* kName = "NVFP4";
+  static constexpr int kValues = 64, kBytes = 36, kGroupValues = 16;
+  using Low = Runs<4, 8, 4>;
+  using High = NoBits;
+  using Levels = E2M1Levels;
+  using Scale = Ratio<E4M3sAt<0>, 1, 2>;
+  using Offset = NoOffset;
+  // An f32 after the row's blocks may multiply all their scales.
+  static constexpr bool kTakesRowScale = true;
 };
 
 }  // namespace nybble::blocks

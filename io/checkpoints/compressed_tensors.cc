@@ -82,11 +82,9 @@ absl::Status ConfigureCompressedTensors(const Settings& settings, QuantizationCo
   config.needs_group_index = EveryGroupHas(settings, "actorder", {"group", "dynamic", "true"});
   config.refusal = CheckTransforms(settings);
   config.refuses_float_matrices = !config.refusal.ok();
-  if (EveryGroupHas(settings, "type", {"float"})) {
-    config.refusal.Update(Unimplemented("its weights have the type float, and Nybble reads int"));
-  }
+  config.holds_floats = EveryGroupHas(settings, "type", {"float"});
   config.refusal.Update(settings.RefuseUnknown(IsKnownToCompressedTensors));
-  return absl::OkStatus();
+  return ConfigureBlockSizes(settings, config);
 }
 
 absl::StatusOr<GroupedArrays> DescribeCompressedTensors(const QuantizationConfig& config,
@@ -97,6 +95,9 @@ absl::StatusOr<GroupedArrays> DescribeCompressedTensors(const QuantizationConfig
   const StoredTensor* zero_point = parts.Find(".weight_zero_point");
   const StoredTensor* g_idx = parts.Find(".weight_g_idx");
   NYBBLE_ASSIGN_OR_RETURN(const std::int64_t inputs, ReadInputs(parts.Find(".weight_shape")));
+  if (config.holds_floats) {
+    return Unimplemented("its weights have the type float, but are packed as integers are");
+  }
   const auto [experts, outputs, words] = ExtentsOf(packed);
   const Extents scales = ExtentsOf(scale);
   const bool one_scale = scales == Extents{experts, 1, 1} && zero_point == nullptr;

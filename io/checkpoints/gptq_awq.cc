@@ -17,27 +17,28 @@ bool IsKnownToGptqOrAwq(const Setting& setting) {
   if (subject == "data_type")
     return setting.text.starts_with("int") || setting.is_for_some_modules();
   return subject.starts_with("act_") ||  // For runtimes that round activations.
-         IsOneOf(
-             subject,
-             {// Read here, or told by the tensors.
-              "quant_method", "method", "checkpoint_format", "format", "version", "bits", "w_bit",
-              "wbits", "group_size", "q_group_size", "sym", "zero_point", "desc_act",
-              "static_groups", "pack_method", "pack_dtype", "scale_dtype", "meta", "lm_head",
-              "block_name_to_quantize", "modules_in_block_to_quantize", "modules_to_not_convert",
-              "quant_block_list", "to_quant_block_names", "supported_types",
-              // How it was made.
-              "amp", "autoround_version", "batch_size", "cache_block_outputs", "damp",
-              "damp_auto_increment", "damp_percent", "dataset", "enable_minmax_tuning",
-              "enable_norm_bias_tuning", "enable_quanted_input", "gradient_accumulate_steps",
-              "iters", "low_gpu_mem_usage", "lr", "minmax_lr", "model_file_base_name",
-              "model_name_or_path", "model_seqlen", "module_name_preceding_first_block", "mse",
-              "n_samples", "nsamples", "pad_token_id", "provider", "seqlen", "tokenizer",
-              "train_bs", "transformers_version", "true_sequential", "use_quant_input",
-              // Which kernels to run it with.
-              "activation", "backend", "disable_exllama", "do_fuse", "exllama_config",
-              "fuse_max_seq_len", "max_input_length", "modules_to_fuse", "use_cuda_fp16",
-              "use_exllama", "static_kv_dtype", "static_kv_granularity", "static_attention_dtype",
-              "static_attention_granularity"});
+         IsOneOf(subject,
+                 {// Read here, or told by the tensors.
+                  "quant_method", "method", "checkpoint_format", "format", "version", "bits",
+                  "w_bit", "wbits", "group_size", "q_group_size", "sym", "zero_point", "desc_act",
+                  "static_groups", "packing_format", "pack_method", "pack_dtype", "scale_dtype",
+                  "meta", "lm_head", "block_name_to_quantize", "modules_in_block_to_quantize",
+                  "modules_to_not_convert", "quant_block_list", "to_quant_block_names",
+                  "supported_types",
+                  // How it was made.
+                  "amp", "autoround_version", "batch_size", "cache_block_outputs", "damp",
+                  "damp_auto_increment", "damp_percent", "dataset", "enable_minmax_tuning",
+                  "enable_norm_bias_tuning", "enable_quanted_input", "gradient_accumulate_steps",
+                  "iters", "low_gpu_mem_usage", "lr", "minmax_lr", "model_file_base_name",
+                  "model_free", "model_name_or_path", "model_seqlen",
+                  "module_name_preceding_first_block", "mse", "n_samples", "nsamples",
+                  "pad_token_id", "provider", "seqlen", "tokenizer", "train_bs",
+                  "transformers_version", "true_sequential", "use_quant_input", "disable_opt_rtn",
+                  // Which kernels to run it with.
+                  "activation", "backend", "disable_exllama", "do_fuse", "exllama_config",
+                  "fuse_max_seq_len", "max_input_length", "modules_to_fuse", "use_cuda_fp16",
+                  "use_exllama", "static_kv_dtype", "static_kv_granularity",
+                  "static_attention_dtype", "static_attention_granularity"});
 }
 
 // What holds for every module: empty if it is not given, or if some modules have their own.

@@ -7,8 +7,11 @@
 #ifndef NYBBLE_IO_CHECKPOINTS_METHODS_H_
 #define NYBBLE_IO_CHECKPOINTS_METHODS_H_
 
+#include <string_view>
+
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "io/checkpoints/float_arrays.h"
 #include "io/checkpoints/grouped_arrays.h"
 #include "io/checkpoints/module_parts.h"
 #include "io/checkpoints/quantization_config.h"
@@ -23,6 +26,13 @@ absl::StatusOr<GroupedArrays> DescribeGptqOrAwq(const QuantizationConfig& config
 absl::Status ConfigureCompressedTensors(const Settings& settings, QuantizationConfig& config);
 absl::StatusOr<GroupedArrays> DescribeCompressedTensors(const QuantizationConfig& config,
                                                         Parts& parts);
+
+// compressed-tensors has these too. Both tensors exist.
+absl::Status ConfigureSmallFloats(const Settings& settings, QuantizationConfig& config);
+absl::Status ConfigureBlockSizes(const Settings& settings, QuantizationConfig& config);
+absl::StatusOr<FloatArrays> DescribeSmallFloats(const QuantizationConfig& config, Parts& parts,
+                                                std::string_view codes_suffix,
+                                                std::string_view scale_suffix);
 
 absl::Status ConfigureWeightOnly(const Settings& settings, QuantizationConfig& config);
 absl::StatusOr<GroupedArrays> DescribeWeightOnly(const QuantizationConfig& config, Parts& parts);

@@ -12,22 +12,22 @@
 namespace nybble {
 
 const StoredTensor* Parts::Find(std::string_view suffix) {
-  const auto entry = index_.find(std::string(module_).append(suffix));
-  if (entry == index_.end()) return nullptr;
+  const auto entry = index_->find(std::string(module_).append(suffix));
+  if (entry == index_->end()) return nullptr;
   found_.push_back(entry->second);
   return entry->second;
 }
 
 bool Parts::Has(std::string_view suffix) const {
-  return index_.contains(std::string(module_).append(suffix));
+  return index_->contains(std::string(module_).append(suffix));
 }
 
 std::vector<std::string_view> Parts::Others() const {
   constexpr std::size_t kMostOthers = 16;
   const std::string prefix = std::string(module_) + ".";
   std::vector<std::string_view> others;
-  for (auto entry = index_.lower_bound(prefix);
-       entry != index_.end() && entry->first.starts_with(prefix) && others.size() < kMostOthers;
+  for (auto entry = index_->lower_bound(prefix);
+       entry != index_->end() && entry->first.starts_with(prefix) && others.size() < kMostOthers;
        ++entry) {
     if (std::ranges::count(found_, entry->second) == 0) {
       others.push_back(entry->first.substr(prefix.size()));
@@ -38,7 +38,8 @@ std::vector<std::string_view> Parts::Others() const {
 
 absl::Status Parts::Misfit(std::string_view layout) const {
   const auto describe = [&](std::string* text, const StoredTensor* part) {
-    absl::StrAppendFormat(text, "%s %s %s", part->info.name.substr(module_.size() + 1),
+    absl::StrAppendFormat(text, "%s %s %s",
+                          Printable(part->info.name.substr(part->info.name.rfind('.') + 1)),
                           Printable(part->info.type, 32), ShapeText(part->info.shape));
   };
   return Unimplemented("its tensors (%s) are not %s", absl::StrJoin(found_, ", ", describe),

@@ -21,11 +21,12 @@ using TensorIndex = std::map<std::string_view, const StoredTensor*>;
 // It remembers those that `Find` was asked for.
 class Parts {
  public:
-  Parts(const TensorIndex& index, std::string_view module) : index_(index), module_(module) {}
+  Parts(const TensorIndex& index, std::string_view module) : index_(&index), module_(module) {}
 
+  std::string_view module() const { return module_; }
   const std::vector<const StoredTensor*>& found() const { return found_; }
 
-  // `suffix` starts with a dot. Null if there is none.
+  // `suffix` follows the module's name. Null if there is none.
   const StoredTensor* Find(std::string_view suffix);
   bool Has(std::string_view suffix) const;
   // The first few that have not been found, by what follows the module's name and its dot.
@@ -35,7 +36,7 @@ class Parts {
   absl::Status Misfit(std::string_view layout) const;
 
  private:
-  const TensorIndex& index_;
+  const TensorIndex* index_;
   std::string_view module_;
   std::vector<const StoredTensor*> found_;
 };

@@ -24,6 +24,7 @@ struct QuantizationConfig {
     kGptq,
     kAwq,
     kCompressedTensors,
+    kSmallFloats,
     kWeightOnly,
     kUnread
   };
@@ -38,6 +39,7 @@ struct QuantizationConfig {
 
   // What is said of every module, and its tensors must bear out.
   std::optional<bool> is_symmetric = {};
+  bool holds_floats = false;
   bool needs_zeros = false;
   bool needs_group_index = false;
   bool needs_input_scale = false;

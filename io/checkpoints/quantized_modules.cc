@@ -1,7 +1,5 @@
-
 #include <algorithm>
 #include <array>
-#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -17,15 +15,16 @@ namespace {
 
 using Method = QuantizationConfig::Method;
 
-struct ModuleKind {
-  std::string_view marker;  // The suffix of a tensor that every such module has.
-  absl::StatusOr<GroupedArrays> (*describe)(const QuantizationConfig&, Parts&);
+// The suffixes of the tensors that hold small floats, and of their scales.
+struct FloatNames {
+  std::string_view codes, scale;
 };
-
-constexpr auto kModuleKinds = std::to_array<ModuleKind>({
-    {".qweight", DescribeGptqOrAwq},
-    {".weight_packed", DescribeCompressedTensors},
-    {".weights_scaling_factor", DescribeWeightOnly},
+constexpr auto kFloatNames = std::to_array<FloatNames>({
+    {".weight", ".weight_scale"},
+    {".weight", ".weight_scale_inv"},
+    {".weight_packed", ".weight_scale"},
+    {"_blocks", "_scales"},  // These two are stacks of experts, with no module around them.
+    {"", "_scale_inv"},
 });
 
 // A module's other tensors must leave its product alone, or else be the application's to pass on.
@@ -34,7 +33,8 @@ absl::Status CheckOtherTensors(const Parts& parts) {
                                          "expected",  // A decoded copy, to check readers against.
                                          // For runtimes that round activations or the KV cache.
                                          "input_scale", "input_zero_point", "output_scale",
-                                         "output_zero_point", "k_scale", "v_scale"};
+                                         "output_zero_point", "input_global_scale",
+                                         "activation_scale", "k_scale", "v_scale"};
   for (const std::string_view name : parts.Others()) {
     if (std::ranges::count(kKnown, name) != 0) continue;
     return Unimplemented("it has a tensor %s, which Nybble does not apply", Quoted(name));
@@ -42,34 +42,79 @@ absl::Status CheckOtherTensors(const Parts& parts) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<GroupedArrays> Describe(const ModuleKind& kind, const QuantizationConfig& config,
-                                       Parts& parts) {
-  absl::StatusOr<GroupedArrays> arrays = kind.describe(config, parts);
-  NYBBLE_RETURN_IF_ERROR(config.refusal);
-  if (arrays.ok()) NYBBLE_RETURN_IF_ERROR(CheckOtherTensors(parts));
-  return arrays;
+void SetWeights(const GroupedArrays& arrays, StoredTensor& module) {
+  constexpr std::array kTypeNames = {"GPTQ", "AWQ", "INT", "INT", "INT"};
+  const GroupedShape& shape = arrays.shape;
+  module.info.type = kTypeNames[static_cast<int>(arrays.packing)] + std::to_string(shape.bits);
+  module.info.shape = {shape.experts, shape.outputs, shape.inputs};
+  module.info.format = WidenedFormat(shape.bits);
 }
 
-StoredTensor MakeModule(std::string_view name, const absl::StatusOr<GroupedArrays>& arrays,
-                        const Parts& parts) {
-  constexpr std::array kTypeNames = {"GPTQ", "AWQ", "INT", "INT", "INT"};
-  StoredTensor module = {.info = {.name = std::string(name)}, .refusal = arrays.status()};
-  for (const StoredTensor* part : parts.found()) module.info.bytes += part->info.bytes;
-  if (!arrays.ok()) {
-    module.info.type = "unknown";
-    module.info.shape = parts.found().front()->info.shape;
+void SetWeights(const FloatArrays& arrays, StoredTensor& module) {
+  module.info.type = FormatName(arrays.info.format);
+  module.info.shape = {arrays.info.experts, arrays.info.outputs, arrays.info.inputs};
+  module.info.format = arrays.info.format;
+}
+
+// Finds the module, if any, whose codes a tensor holds.
+class ModuleFinder {
+ public:
+  ModuleFinder(const QuantizationConfig& config, const TensorIndex& index,
+               const StoredTensor& tensor)
+      : config_(config), index_(index), tensor_(tensor) {}
+
+  std::optional<StoredTensor> Find() {
+    if (IsNamed(".qweight")) return Make(DescribeGptqOrAwq(config_, parts_));
+    if (config_.method == Method::kWeightOnly && IsNamed(".weights_scaling_factor")) {
+      return Make(DescribeWeightOnly(config_, parts_));
+    }
+    const bool holds_bytes = IsOneOf(tensor_.info.type, {"F8_E4M3", "U8", "I8"});
+    for (const auto& [codes, scale] : kFloatNames) {
+      if (holds_bytes && IsNamed(codes) && parts_.Has(scale)) {
+        return Make(DescribeSmallFloats(config_, parts_, codes, scale));
+      }
+    }
+    if (IsNamed(".weight_packed")) return Make(DescribeCompressedTensors(config_, parts_));
+    return std::nullopt;
+  }
+
+  const Parts& parts() const { return parts_; }
+
+ private:
+  // If so, the parts are those of the name before the suffix.
+  bool IsNamed(std::string_view suffix) {
+    const std::string_view name = tensor_.info.name;
+    if (!name.ends_with(suffix)) return false;
+    parts_ = Parts(index_, name.substr(0, name.size() - suffix.size()));
+    return true;
+  }
+
+  template <typename Arrays>
+  StoredTensor Make(const absl::StatusOr<Arrays>& arrays) const {
+    StoredTensor module = {.info = {.name = std::string(parts_.module())},
+                           .refusal = config_.refusal};
+    module.refusal.Update(arrays.status());
+    module.refusal.Update(CheckOtherTensors(parts_));
+    for (const StoredTensor* part : parts_.found()) module.info.bytes += part->info.bytes;
+    const std::vector<std::int64_t>& stored_shape = parts_.found().front()->info.shape;
+    if (!module.refusal.ok()) {
+      module.info.type = "unknown";
+      module.info.shape = stored_shape;
+      return module;
+    }
+    SetWeights(*arrays, module);
+    if (module.info.shape[0] == 1 && stored_shape.size() < 3) {
+      module.info.shape.erase(module.info.shape.begin());
+    }
+    module.transcode = [described = *arrays] { return Transcode(described); };
     return module;
   }
-  const GroupedShape& shape = arrays->shape;
-  module.info.type = kTypeNames[static_cast<int>(arrays->packing)] + std::to_string(shape.bits);
-  module.info.shape = {shape.outputs, shape.inputs};
-  if (parts.found().front()->info.shape.size() == 3) {
-    module.info.shape.insert(module.info.shape.begin(), shape.experts);
-  }
-  module.info.format = WidenedFormat(shape.bits);
-  module.module = std::make_shared<GroupedArrays>(*arrays);
-  return module;
-}
+
+  const QuantizationConfig& config_;
+  const TensorIndex& index_;
+  const StoredTensor& tensor_;
+  Parts parts_{index_, ""};
+};
 
 // For layouts whose codes pose as floats, or that come with no configuration.
 std::string RecognizeUnreadLayout(const Container& model, const TensorIndex& index) {
@@ -133,24 +178,19 @@ absl::Status GatherModules(const QuantizationConfig& config, Container& model) {
   std::vector<std::pair<std::size_t, StoredTensor>> modules;
   std::vector<bool> absorbed(model.tensors.size());
   for (std::size_t i = 0; i < model.tensors.size(); ++i) {
-    const std::string_view name = model.tensors[i].info.name;
-    for (const ModuleKind& kind : kModuleKinds) {
-      if (!name.ends_with(kind.marker)) continue;
-      if (kind.describe == DescribeWeightOnly && config.method != Method::kWeightOnly) continue;
-      const std::string_view module = name.substr(0, name.size() - kind.marker.size());
-      Parts parts(index, module);
-      const absl::StatusOr<GroupedArrays> arrays = Describe(kind, config, parts);
-      modules.emplace_back(i, MakeModule(module, arrays, parts));
-      for (const StoredTensor* part : parts.found()) absorbed[part - model.tensors.data()] = true;
+    ModuleFinder finder(config, index, model.tensors[i]);
+    std::optional<StoredTensor> module = finder.Find();
+    if (!module) continue;
+    modules.emplace_back(i, *std::move(module));
+    for (const StoredTensor* part : finder.parts().found()) {
+      absorbed[part - model.tensors.data()] = true;
     }
   }
   for (auto& [position, module] : modules) {
     model.tensors[position] = std::move(module);
     absorbed[position] = false;
   }
-  std::erase_if(model.tensors, [&](const StoredTensor& tensor) {
-    return absorbed[&tensor - model.tensors.data()];
-  });
+  model.Remove(absorbed);
   return absl::OkStatus();
 }
 

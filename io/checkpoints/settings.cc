@@ -26,7 +26,8 @@ std::string AsText(const MetadataValue& value) {
     return std::to_string(*integer);
   if (const auto* real = std::get_if<double>(&value.value)) return absl::StrFormat("%.17g", *real);
   if (const auto* text = std::get_if<std::string>(&value.value)) return Normalize(*text);
-  if (value == MetadataValue{std::vector<std::int64_t>()}) return "";
+  if (const auto* integers = std::get_if<std::vector<std::int64_t>>(&value.value))
+    return absl::StrJoin(*integers, " ");
   const auto* texts = std::get_if<std::vector<std::string>>(&value.value);
   return texts != nullptr ? Normalize(absl::StrJoin(*texts, " ")) : "[...]";
 }

@@ -102,6 +102,7 @@ absl::StatusOr<Container> ReadGguf(const std::shared_ptr<InputFile>& file) {
           Unimplemented("%s has no agreed form in a big-endian file", tensor.info.type);
     }
   }
+  GatherScales(model);
   return model;
 }
 

@@ -22,6 +22,9 @@ absl::StatusOr<Container> ReadGguf(const std::shared_ptr<InputFile>& file);
 // big-endian form nobody has defined.
 bool SwapByteOrder(Format format, std::span<std::byte> blocks);
 
+// Makes `NAME.scale` a part of `NAME.weight`, if that is NVFP4 or F8_E4M3.
+void GatherScales(Container& model);
+
 }  // namespace nybble
 
 #endif  // NYBBLE_IO_GGUF_GGUF_H_

@@ -107,7 +107,8 @@ class HeaderBuilder {
       return DataLoss("tensor %s is %s %s, which does not take %d bytes", Quoted(name),
                       Printable(*type, 32), ShapeText(*shape), end - begin);
     }
-    std::optional<Format> format = element_bits ? ParseFormat(*type) : std::nullopt;
+    // Floats of a byte or less mean nothing without their scales.
+    std::optional<Format> format = element_bits > 8 ? ParseFormat(*type) : std::nullopt;
     header_.tensors.push_back({.info = {.name = std::move(name),
                                         .type = std::move(*type),
                                         .shape = std::move(*shape),

@@ -102,11 +102,16 @@ CONFORMANCE_TEST(Numerics, ActivationsAtTheEndsOfF16) {
 }
 
 CONFORMANCE_FORMAT_TEST(Numerics, WeightsBeyondF16) {
-  const bool wide_scales = IsGrouped(format.format)
+  const bool wide_scales = format.HasGrouping()
                                ? format.grouping.scale_type != DType::kF16
                                : format.format == Format::kF32 || format.format == Format::kBF16 ||
                                      format.format == Format::kMXFP4;
   std::vector<float> magnitudes = {2e5F, 1e-4F, 2e-6F};
+  // Without scales beside them, these reach no further.
+  if (!format.HasGrouping() &&
+      (format.format == Format::kF8_E4M3 || format.format == Format::kNVFP4)) {
+    magnitudes = {16, 1e-3F};
+  }
   if (wide_scales) magnitudes.insert(magnitudes.end(), {1e25F, 1e-25F});
   for (const float magnitude : magnitudes) {
     SCOPED_TRACE(absl::StrFormat("weights near %g", magnitude));
@@ -115,6 +120,18 @@ CONFORMANCE_FORMAT_TEST(Numerics, WeightsBeyondF16) {
       Product(harness, weights, {.rows = rows}).CheckEveryKernel();
     }
   }
+}
+
+// E4M3 is the only code that can be NaN. It must spoil its own output, and no other.
+CONFORMANCE_TEST(Numerics, EveryE4M3Code) {
+  const WeightsInfo info = {Format::kF8_E4M3, 256, 128};
+  std::vector<std::byte> codes(info.outputs * info.inputs);
+  for (int row = 0; row < info.outputs; ++row)
+    codes[row * info.inputs + row % 128] = std::byte(row);
+  const WeightsSource source = Must(WeightsSource::Own(info, std::move(codes)));
+  const TestWeights weights = {source, Must(harness.backend().Pack(source))};
+  for (const std::int64_t rows : {1, 5, 20})
+    Product(harness, weights, {.rows = rows}).CheckEveryKernel();
 }
 
 CONFORMANCE_TEST(Numerics, ExpertsOfDifferentMagnitudes) {

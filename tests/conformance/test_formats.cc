@@ -6,7 +6,7 @@ namespace nybble::testing::conformance {
 
 std::string TestFormat::Name() const {
   std::string name(FormatName(format));
-  if (!IsGrouped(format)) return name;
+  if (!HasGrouping()) return name;
   name += grouping.size == 0 ? "_row_" : "_g" + std::to_string(grouping.size) + "_";
   name += DTypeName(grouping.scale_type);
   if (grouping.zeros == Zeros::kInteger) name += "_zeros";
@@ -19,8 +19,8 @@ WeightsInfo TestFormat::Shape(std::int64_t outputs, std::int64_t inputs,
   WeightsInfo info = {format, outputs, inputs, experts, grouping};
   if (const std::optional<BlockSize> block = BlockSizeOf(format)) {
     info.inputs = (inputs + block->values - 1) / block->values * block->values;
-    return info;
   }
+  if (!HasGrouping()) return info;
   // Padded where the inputs are not a multiple of 32.
   if (reordered) info.reordered_columns = (inputs + 31) / 32 * 32;
   if (grouping.size == 0) info.grouping.size = info.columns();
@@ -40,7 +40,10 @@ std::vector<TestFormat> TestFormats() {
                                  {Format::kInt4, {0, DType::kF32, Zeros::kNone}},
                                  {Format::kInt8, {128, DType::kF16, Zeros::kReal}},
                                  {Format::kInt8, {32, DType::kF32, Zeros::kInteger}, true},
-                                 {Format::kInt8, {0, DType::kBF16, Zeros::kNone}}});
+                                 {Format::kInt8, {0, DType::kBF16, Zeros::kNone}},
+                                 {Format::kF8_E4M3, {128, DType::kF32}},
+                                 {Format::kF8_E4M3, {32, DType::kBF16}, true},
+                                 {Format::kNVFP4, {0, DType::kF32}}});
   return formats;
 }
 

@@ -15,6 +15,7 @@ struct TestFormat {
   Grouping grouping = {};  // A size of zero means the whole row.
   bool reordered = false;
 
+  bool HasGrouping() const { return IsGrouped(format) || grouping != Grouping{}; }
   std::string Name() const;
   // `inputs` is rounded up to whole blocks.
   WeightsInfo Shape(std::int64_t outputs, std::int64_t inputs, std::int64_t experts = 1) const;

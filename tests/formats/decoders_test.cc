@@ -53,6 +53,9 @@ TEST(Decoders, MatchTheKnownVectors) {
       {Format::kIQ4_NL, 0, -1, -17.5, 12.5, -5, 0.5, -3459.5},
       {Format::kIQ4_XS, 0, -1, 32.5, -0.5, 4.5, -8, -1045567},
       {Format::kMXFP4, -1, -1, 0, 6, 6, 6, 638},
+      {Format::kNVFP4, -1, -1, -6, 2, 1.5, 2.5, 728.875},
+      {Format::kQ1_0, 0, -1, 0.5, -0.5, -0.5, 0.5, -266},
+      {Format::kQ2_0, 0, -1, 0, 0, 1, 0.5, 406.5},
   };
   for (const Vector& known : vectors) {
     SCOPED_TRACE(FormatName(known.format));
@@ -63,6 +66,7 @@ TEST(Decoders, MatchTheKnownVectors) {
     if (known.second_scale_at >= 0)
       block.replace(known.second_scale_at, 2, LittleEndian(0x3400, 2));
     if (known.format == Format::kMXFP4) block[0] = static_cast<char>(128);
+    if (known.format == Format::kNVFP4) block.replace(0, 4, LittleEndian(0x4A344038, 4));
     const std::vector<float> v =
         Decode(WeightsSource::Borrow({known.format, 1, size.values}, SpanOf(block)));
     ASSERT_EQ(v.size(), size.values);
@@ -79,6 +83,15 @@ TEST(Decoders, Mxfp4MatchesAPublicSample) {
   TEST_DATA_OR_SKIP(expected, "blocks/ggufy/mxfp4_gguf_test_expected.f32");
   EXPECT_EQ(Decode(WeightsSource::Borrow({Format::kMXFP4, 1, 128}, SpanOf(ReadFile(blocks)))),
             DecodeFloats(SpanOf(ReadFile(expected)), DType::kF32));
+}
+
+TEST(Decoders, E4M3MatchesAPublicTable) {
+  TEST_DATA_OR_SKIP(table, "blocks/ggufy/fp8_e4m3fn_decode.f32");
+  std::string bytes(256, 0);
+  std::iota(bytes.begin(), bytes.end(), 0);
+  EXPECT_THAT(Decode(WeightsSource::Borrow({Format::kF8_E4M3, 1, 256}, SpanOf(bytes))),
+              ::testing::Pointwise(::testing::NanSensitiveFloatNear(0),
+                                   DecodeFloats(SpanOf(ReadFile(table)), DType::kF32)));
 }
 
 TEST(Decoders, Mxfp4CoversEveryExponent) {
@@ -165,7 +178,7 @@ TEST(WeightsSource, RefusesWeightsThatCannotExist) {
   refuses({Format::kInt4, 1, 24, 1, {12}}, "12 values");
   refuses({Format::kInt4, 1, 24, 1, {8, DType::kI32}}, "i32");
   refuses({Format::kInt4, 1, 24, 1, {8}, 16}, "16 reordered");
-  refuses({static_cast<Format>(16), 1, 256}, "16 is not");
+  refuses({static_cast<Format>(15), 1, 256}, "15 is not");
   EXPECT_THAT(WeightsSource::Borrow({Format::kF32, 2, 2}, SpanOf("abc")),
               StatusIs(kInvalid, "16 bytes", "3 were"));
   EXPECT_THAT(WeightsSource::FromReader({Format::kF32, 2, 2}, nullptr),

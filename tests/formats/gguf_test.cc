@@ -114,16 +114,39 @@ TEST_F(Gguf, ReadsVersionsOneToThreeAndEveryRank) {
   EXPECT_THAT(Open(GgufWriter(4).Finish()), StatusIs(Code::kUnimplemented, "version 4"));
 }
 
+TEST_F(Gguf, AScaleTensorMultipliesSmallFloats) {
+  // In E4M3, 0x38 is 1 and 0xC4 is -3. In E2M1, 7 is 6.
+  const std::string nvfp4 = std::string(4, '\x38') + std::string(32, '\x77');
+  ASSERT_OK_AND_ASSIGN(const ModelFile model,
+                       Open(GgufWriter()
+                                .Tensor("a.scale", {1}, kF32, Floats({0.5}))
+                                .Tensor("a.weight", {2, 2}, 43, "\x38\xC4\xC4\x38")
+                                .Tensor("a.input_scale", {1}, kF32, Floats({7}))
+                                .Tensor("b.weight", {64, 1, 2}, 40, nvfp4 + nvfp4)
+                                .Tensor("b.scale", {2}, kF32, Floats({2, 0.25}))
+                                .Tensor("bare.weight", {2}, 43, "\x38\xC4")
+                                .Tensor("odd.weight", {2, 2}, 43, "\x38\xC4\xC4\x38")
+                                .Tensor("odd.scale", {2}, kF32, Floats({1, 2}))
+                                .Finish()));
+  EXPECT_EQ(model.tensors().size(), 4);
+  EXPECT_THAT(model.ReadFloats("a.weight").value(), ElementsAre(0.5, -1.5, -1.5, 0.5));
+  std::vector<float> experts(64, 12);
+  experts.resize(128, 1.5);
+  EXPECT_EQ(model.ReadFloats("b.weight").value(), experts);
+  EXPECT_THAT(model.ReadFloats("bare.weight").value(), ElementsAre(1, -3));
+  EXPECT_THAT(model.Source("odd.weight"), StatusIs(Code::kUnimplemented, "odd.scale"));
+}
+
 TEST_F(Gguf, ListsOtherTypesAndRefusesThemOnlyInUse) {
   GgufWriter writer;
   writer.Key("general.architecture", 8, writer.String("gptoss"))
-      .Tensor("small", {256, 2}, 16, std::string(132, 0))
+      .Tensor("small", {256, 2}, 15, std::string(584, 0))
       .Tensor("forked", {256}, 140, std::string(100, 0))
       .Tensor("ollama", {32}, 4, std::string(17, 0))
       .Tensor("fine", {1}, kF32, Floats({5}));
   ASSERT_OK_AND_ASSIGN(const ModelFile model, Open(writer.Finish()));
-  EXPECT_EQ(model.tensors()[0].bytes, 132);
-  EXPECT_THAT(model.Source("small"), StatusIs(Code::kUnimplemented, "small", "IQ2_XXS"));
+  EXPECT_EQ(model.tensors()[0].bytes, 584);
+  EXPECT_THAT(model.Source("small"), StatusIs(Code::kUnimplemented, "small", "Q8_K"));
   EXPECT_THAT(model.Source("forked"), StatusIs(Code::kUnimplemented, "type 140"));
   EXPECT_THAT(model.Source("ollama"), StatusIs(Code::kUnimplemented, "MXFP4_OLLAMA"));
   EXPECT_THAT(model.ReadFloats("fine").value(), ElementsAre(5));
@@ -295,6 +318,8 @@ TEST(PublicSamples, ModelsOpenAndOtherFilesAreRefused) {
       ++opened;
     } else if (extension == ".json") {
       EXPECT_THAT(model, StatusIs(Code::kInvalidArgument, "name the model's folder"));
+    } else if (extension == ".jinja") {  // A template may start as JSON does.
+      EXPECT_THAT(model, StatusIs(Code::kDataLoss));
     } else {
       EXPECT_THAT(model, StatusIs(Code::kDataLoss, "not a GGUF or safetensors file"));
     }

@@ -24,11 +24,13 @@ using Code = absl::StatusCode;
 class Loading : public OnEveryBackend {
  protected:
   // NAME.expected holds what the writer's own decoder makes of NAME.
-  void ExpectMatchesItsWriter(const std::string& fixture, std::size_t count) {
+  void ExpectMatchesItsWriter(const std::string& fixture, std::size_t count,
+                              std::string_view left_out = "") {
     ASSERT_OK_AND_ASSIGN(const ModelFile model, ModelFile::Open(Fixture(fixture)));
     ASSERT_OK_AND_ASSIGN(const std::vector<Weights> loaded,
-                         LoadModel(*backend_, model, {.filter = [](const TensorInfo& tensor) {
-                           return !tensor.name.ends_with(".expected");
+                         LoadModel(*backend_, model, {.filter = [&](const TensorInfo& tensor) {
+                           return !tensor.name.ends_with(".expected") &&
+                                  !tensor.name.ends_with(".input_scale") && tensor.name != left_out;
                          }}));
     ASSERT_EQ(loaded.size(), count);
     for (const Weights& weights : loaded) {
@@ -52,6 +54,25 @@ class Loading : public OnEveryBackend {
 
 TEST_P(Loading, EveryGgufTypeMatchesThePythonPackage) {
   ExpectMatchesItsWriter("types.gguf", AllFormats().size() - 2);  // All but kInt4 and kInt8.
+}
+
+TEST_P(Loading, Fp8MatchesTransformers) { ExpectMatchesItsWriter("transformers-fp8", 5); }
+TEST_P(Loading, Mxfp4MatchesTransformers) { ExpectMatchesItsWriter("gpt-oss", 1); }
+TEST_P(Loading, Fp8AndNvfp4MatchModelOpt) { ExpectMatchesItsWriter("modelopt", 4); }
+
+TEST_P(Loading, EveryPackingMatchesAutoRound) {
+  for (const char* folder : {"auto-round", "auto-round-gptq", "auto-round-awq"}) {
+    ExpectMatchesItsWriter(folder, 2);
+  }
+}
+
+TEST_P(Loading, SmallFloatsMatchCompressedTensors) {
+  ExpectMatchesItsWriter("compressed-floats", 5, "nvfp4");
+  // It divides by the scale of the whole, where Nybble multiplies by its reciprocal.
+  ASSERT_OK_AND_ASSIGN(const ModelFile model, ModelFile::Open(Fixture("compressed-floats")));
+  EXPECT_THAT(
+      model.ReadFloats("nvfp4").value(),
+      ::testing::Pointwise(::testing::FloatEq(), model.ReadFloats("nvfp4.expected").value()));
 }
 
 TEST_P(Loading, GptqMatchesAutoGptq) { ExpectMatchesItsWriter("autogptq", 6); }
@@ -103,10 +124,10 @@ TEST_P(Loading, ReportsProgressOnTheCallingThread) {
     };
     ASSERT_OK_AND_ASSIGN(const auto loaded,
                          LoadModel(*backend_, model, {.progress = record, .threads = threads}));
-    EXPECT_EQ(last.tensors_done, 32);
-    EXPECT_EQ(last.tensors_total, 32);
+    EXPECT_EQ(last.tensors_done, model.tensors().size());
+    EXPECT_EQ(last.tensors_total, model.tensors().size());
     EXPECT_EQ(last.bytes_done, last.bytes_total);
-    EXPECT_EQ(backend_->CachedWeightCount(), 32);
+    EXPECT_EQ(backend_->CachedWeightCount(), model.tensors().size());
     EXPECT_EQ(loaded[5].name(), model.tensors()[5].name);
     EXPECT_EQ(backend_->FindWeights(loaded[5].name()).value(), loaded[5]);
   }
@@ -158,10 +179,10 @@ TEST_P(Loading, RefusesAnUnreadTypeUnlessItIsLeftOut) {
                                .Tensor("fine", {2}, 0, std::string(8, 0))
                                .Tensor("positions", {1}, 27, std::string(8, 0))
                                .Tensor("empty", {0}, 0, "")
-                               .Tensor("tiny", {256}, 19, std::string(50, 0))
+                               .Tensor("tiny", {256}, 15, std::string(292, 0))
                                .Finish();
   ASSERT_OK_AND_ASSIGN(const ModelFile model, ModelFile::Open(folder.Write("m.gguf", file)));
-  EXPECT_THAT(LoadModel(*backend_, model), StatusIs(Code::kUnimplemented, "tiny", "IQ1_S"));
+  EXPECT_THAT(LoadModel(*backend_, model), StatusIs(Code::kUnimplemented, "tiny", "Q8_K"));
   EXPECT_OK(LoadModel(*backend_, model, {.filter = [](const TensorInfo&) { return false; }}));
   EXPECT_EQ(backend_->CachedWeightCount(), 0);
   EXPECT_OK(LoadModel(*backend_, model, {.filter = [](const TensorInfo& tensor) {

@@ -149,7 +149,9 @@ INSTANTIATE_ON_EVERY_BACKEND(Ggml);
 std::vector<std::byte> GgmlQuantize(Format format, const std::vector<float>& values) {
   const auto type = static_cast<ggml_type>(format);
   std::vector<std::byte> bytes(kRows * ggml_row_size(type, kColumns));
-  ggml_quantize_chunk(type, values.data(), bytes.data(), 0, kRows, kColumns, nullptr);
+  const std::vector<float> importance(kColumns, 1);
+  ggml_quantize_chunk(type, values.data(), bytes.data(), 0, kRows, kColumns,
+                      ggml_quantize_requires_imatrix(type) ? importance.data() : nullptr);
   return bytes;
 }
 
@@ -164,7 +166,7 @@ std::vector<float> GgmlDecode(Format format, const std::vector<std::byte>& bytes
 TEST_P(Ggml, ItsQuantizersWeightsDequantizeAsItDecodesThem) {
   for (const auto& [name, values] : Samples()) {
     for (const Format format : AllFormats()) {
-      if (IsGrouped(format)) continue;
+      if (static_cast<int>(format) >= GGML_TYPE_COUNT) continue;
       SCOPED_TRACE(name + " " + std::string(FormatName(format)));
       const std::vector<std::byte> bytes = GgmlQuantize(format, values);
       ASSERT_OK_AND_ASSIGN(const auto source,

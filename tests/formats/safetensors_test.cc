@@ -311,8 +311,16 @@ TEST_F(Folder, RecognizesOtherLayoutsByTheirTensors) {
   expect({Blank("m.qweight", "I32", 4, 5, 32), Blank("m.qzeros", "I32", 4, 1, 5),
           Blank("m.scales", "F16", 2, 1, 32)},
          "m", "5 bits");
-  expect({Blank("m.weight_packed", "U8", 1, 4, 16), Blank("m.weight_scale", "F8_E4M3", 1, 4, 2)},
+  expect({Blank("m.weight_packed", "U8", 1, 4, 32), Blank("m.weight_scale", "F8_E4M3", 1, 4, 2)},
          "m", "F8_E4M3");
+  expect({Blank("m.weight", "F8_E4M3", 1, 4, 16), Blank("m.scale_weight", "F32", 4, 1, 1)},
+         "m.weight", "no scale");
+  expect({Blank("m.weight", "F8_E4M3", 1, 4, 16), Blank("m.weight_scale", "F32", 4, 1, 1),
+          Blank("m.pre_quant_scale", "F32", 4, 1, 16)},
+         "m", "pre_quant_scale");
+  expect({Blank("m.weight", "F8_E4M3", 1, 4, 16), Blank("m.weight_scale", "F32", 4, 3, 1)}, "m",
+         "3 groups");
+  expect({Blank("m.weight", "I8", 1, 4, 16), Blank("m.weight_scale", "F32", 4, 4, 1)}, "m", "I8");
   folder_.Write("config.json", R"({"quantization_config": {"quant_method": "compressed-tensors",
       "config_groups": {"g": {"weights": {"num_bits": 3}}}}})");
   expect({Blank("m.weight_packed", "I32", 4, 4, 13),
@@ -336,10 +344,24 @@ TEST_F(Folder, ReadsPublishedConfigurations) {
   Configure("compressed-tensors", "config.json", ReadFile(kimi));
   ExpectRight("symmetric");
   EXPECT_THAT(Read("two_bits"), StatusIs(Code::kUnimplemented, "num_bits"));
-  Configure("awq", "config.json", ReadFile(mxfp4));
-  EXPECT_THAT(Read("layer"), StatusIs(Code::kUnimplemented, "mxfp4"));
-  Configure("awq", "hf_quant_config.json", ReadFile(nvfp4));
-  EXPECT_THAT(Read("layer"), StatusIs(Code::kUnimplemented, "NVFP4"));
+  Configure("gpt-oss", "config.json", ReadFile(mxfp4));
+  ExpectRight("experts.down_proj");
+  Configure("modelopt", "hf_quant_config.json", ReadFile(nvfp4));
+  ExpectRight("nvfp4");
+}
+
+TEST_F(Folder, RefusesNvfp4ScalesThatItCannotHold) {
+  const auto read = [&](char block_scale, bool has_whole_scale) {
+    std::vector<TestTensor> tensors = {
+        Blank("m.weight", "U8", 1, 1, 32),
+        {"m.weight_scale", "F8_E4M3", {1, 4}, std::string(4, block_scale)}};
+    if (has_whole_scale) tensors.push_back(Blank("m.weight_scale_2", "F32", 4, 1, 1));
+    return Open(Safetensors(tensors)).value().ReadFloats("m").status();
+  };
+  EXPECT_OK(read('\x7E', true));
+  EXPECT_THAT(read('\x7F', true), StatusIs(Code::kDataLoss, "NaN"));
+  EXPECT_THAT(read('\xB8', true), StatusIs(Code::kDataLoss, "negative"));
+  EXPECT_THAT(read('\x7E', false), StatusIs(Code::kDataLoss, "weight_scale_2"));
 }
 
 }  // namespace

@@ -62,7 +62,7 @@ void PrintAsJson(const ModelFile& model) {
                   {"supported", source.ok()}};
     if (!source.ok()) {
       entry["reason"] = MessageOf(source.status());
-    } else if (IsGrouped(source->info().format)) {
+    } else if (source->info().grouping.size != 0) {
       entry["group_size"] = source->info().grouping.size;
       entry["act_order"] = source->info().reordered_columns != 0;
     }
@@ -89,7 +89,7 @@ std::string NoteOn(const absl::StatusOr<WeightsSource>& source, const TensorInfo
     return "unsupported: " + reason.substr(reason.starts_with(context) ? context.size() : 0);
   }
   const WeightsInfo& info = source->info();
-  if (!IsGrouped(info.format)) return "";
+  if (info.grouping.size == 0) return "";
   return absl::StrFormat("groups of %d%s", info.grouping.size,
                          info.reordered_columns != 0 ? ", act-order" : "");
 }

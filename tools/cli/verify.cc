@@ -65,6 +65,8 @@ std::vector<Matrix> BuiltInMatrices() {
   for (const Format format : AllFormats()) {
     if (!IsGrouped(format)) {
       add(format, "");
+      if (format == Format::kF8_E4M3) add(format, " block scales", {128, DType::kF32});
+      if (format == Format::kNVFP4) add(format, " row scales", {kInputs, DType::kF32});
       continue;
     }
     add(format, " symmetric", {128, DType::kF16, Zeros::kNone});

@@ -22,6 +22,10 @@ constexpr std::uint32_t InEveryByte(int value) {
   return 0x01010101U * static_cast<unsigned>(value);
 }
 
+inline U32 LoadLine(const std::uint8_t* lines, std::ptrdiff_t line, std::ptrdiff_t part) {
+  return Load<U32>(lines + line * kLineBytes + part * sizeof(U32));
+}
+
 // `Table` gives the levels of a format whose codes index them, and is void for the others.
 template <int kLowBits, int kHighBits, int kFlip, typename Table>
 class Codes {
@@ -48,28 +52,89 @@ class Codes {
   static constexpr int kLargest = Extreme(1) - Extreme(-1);
 
   template <bool kSigned>
-  static U32 Quad(const std::uint8_t* chunk, int quad, std::ptrdiff_t part) {
+  static U32 Quad(const std::uint8_t* slab, int chunk, int quad, std::ptrdiff_t part) {
     const auto field = [&](int bits, int first_line, int to_shift) {
       const QuadPosition at = FindQuad(quad, bits, first_line);
-      const U32 words =
-          Load<U32>(chunk + std::ptrdiff_t{at.line} * kLineBytes + part * sizeof(U32));
+      const U32 words = LoadLine(slab + chunk * kChunkBytes, at.line, part);
       const U32 moved =
           at.shift > to_shift ? words >> (at.shift - to_shift) : words << (to_shift - at.shift);
       return moved & InEveryByte(((1 << bits) - 1) << to_shift);
     };
     U32 codes = field(kLowBits, 0, 0);
     if constexpr (kHighBits != 0) codes |= field(kHighBits, kLowBits, kLowBits);
+    return ToBytes<kSigned>(codes);
+  }
+
+ protected:
+  template <bool kSigned>
+  static U32 ToBytes(U32 codes) {
     if constexpr (std::is_void_v<Table>) {
       return codes ^ InEveryByte(kFlip ^ (kSigned ? 0x80 : 0));
     } else {
       static constexpr auto kBytes = [] {
-        std::array<std::uint8_t, kCount> bytes = {};
+        std::array<std::uint8_t, 16> bytes = {};
         for (int code = 0; code < kCount; ++code)
           bytes[code] = Level(code ^ kFlip) + kBias<kSigned>;
         return bytes;
       }();
       return LookUp(kBytes.data(), codes);
     }
+  }
+};
+
+// The codes of a format with a codebook. One look-up serves four entries, and so four or eight
+// quads: the compiler shares it among them.
+template <typename Block>
+class BookCodes : public Codes<Block::kLowBits, Block::kHighBits, 0, typename Block::Levels> {
+  using Indices = typename Block::Low;
+  using Book = typename Indices::Book;
+  using Lines = BookLines<Block>;
+  static constexpr int kEntryQuads = Book::kEntryValues / kQuadValues;
+
+  // Nibbles 0, 2, 1 and 3 of an entry are a quad's columns. A second quad has their high bits.
+  alignas(kLineBytes) static constexpr auto kEntries = [] {
+    std::array<std::uint16_t, (1 << Indices::kBookBits) + 2> entries = {};
+    for (int index = 0; index < Indices::kEntryCount; ++index) {
+      for (int i = 0; i < Book::kEntryValues; ++i) {
+        entries[index] |= Indices::Code(Book::kEntries.data(), index, i)
+                          << (i % 2 * 8 + i % 4 / 2 * 4 + i / 4 * 2);
+      }
+    }
+    return entries;
+  }();
+
+  // A row's two indices, with other bits above each.
+  static Halves IndicesAt(const std::uint8_t* slab, unsigned pair, std::ptrdiff_t part) {
+    const unsigned bit = pair * Indices::kIndexBits;
+    const Halves low = As<Halves>(LoadLine(slab, bit / 16, part)) >> bit % 16;
+    if constexpr (16 % Indices::kIndexBits == 0) return low;
+    // The last index reads a line too many, of what follows in the expert.
+    return low | As<Halves>(LoadLine(slab, bit / 16 + 1, part)) << 1 << (15 - bit % 16);
+  }
+
+ public:
+  static constexpr std::ptrdiff_t kChunkBytes = Lines::kLines * kLineBytes / kSlabChunks;
+
+  template <bool kSigned>
+  static U32 Quad(const std::uint8_t* slab, int chunk, int quad, std::ptrdiff_t part) {
+    constexpr int kChunkPairs = kChunkQuads / kEntryQuads / 2;
+    const int entry = quad / kEntryQuads;
+    const Halves indices = IndicesAt(slab, chunk * kChunkPairs + entry / 2, part);
+    const U32 both = As<U32>(LookUpHalves<Indices::kBookBits>(kEntries.data(), indices));
+    const U32 nibbles = entry % 2 == 0 ? (both & 0xFFFF) | (both << 12 & 0xFFFF0000)
+                                       : both >> 16 | (both >> 4 & 0xFFFF0000);
+    U32 codes = nibbles >> (quad % kEntryQuads * 2) & InEveryByte((1 << Book::kCodeBits) - 1);
+    constexpr std::uint32_t kHighBits = InEveryByte(1 << Book::kCodeBits);
+    if constexpr (Indices::kHasSharedBit) {
+      const I32 shared = As<I32>(indices) << (31 - Indices::kBookBits - entry % 2 * 16) >> 31;
+      codes |= As<U32>(shared) & kHighBits;
+    } else if constexpr (Block::kHighBits != 0) {
+      const U32 signs = LoadLine(slab, Lines::kIndexLines + chunk, part);
+      codes |= (quad > Book::kCodeBits ? signs >> (quad - Book::kCodeBits)
+                                       : signs << (Book::kCodeBits - quad)) &
+               kHighBits;
+    }
+    return BookCodes::template ToBytes<kSigned>(codes);
   }
 };
 
@@ -144,7 +209,7 @@ static_assert([] {
   for (int exponent = 0; exponent < 256; ++exponent) {
     const auto stored = static_cast<std::uint8_t>(exponent);
     if (PowerOfTwoBits(exponent, std::ranges::max) !=
-        std::bit_cast<int>(blocks::PowerOfTwoAt<0>::Read(&stored))) {
+        std::bit_cast<int>(blocks::PowerOfTwoAt<0>::Read(&stored, 0))) {
       return false;
     }
   }
@@ -157,6 +222,7 @@ static_assert([] {
 template <typename Block>
 class BlockDecoder {
   static constexpr int kGroups = Block::kValues / Block::kGroupValues;
+  static constexpr int kRepeats = std::max(Block::kGroupValues / kChunkValues, 1);
   static constexpr std::ptrdiff_t kBlockBytes = Block::kScaleBytes * kPanelRows;
 
   static constexpr auto Scatter(int (*read)(const std::uint8_t*, int)) {
@@ -181,6 +247,15 @@ class BlockDecoder {
     F32 Float(blocks::PowerOfTwoAt<kAt> /*field*/) const {
       return As<F32>(PowerOfTwoBits(As<I32>(LoadU8(Field(kAt))), Max<I32>));
     }
+    template <int kAt>
+    F32 Float(blocks::E4M3sAt<kAt> field) const {
+      const U32 bytes = LoadU8(Field(kAt + group));
+      // As `E4M3Magnitude` does.
+      const F32 normal = As<F32>(((bytes & 0x7F) << 20) + ((127 - 7) << 23));
+      const F32 subnormal = MulAdd(normal, Splat(2), Splat(-0x1p-6F));
+      const F32 magnitude = subnormal < normal ? subnormal : normal;
+      return bytes == field.kMeansZero ? F32{} : magnitude;
+    }
     template <typename Integers>
     F32 Integer() const {
       static_assert(kFieldBytes<Block> == 2);
@@ -202,9 +277,11 @@ class BlockDecoder {
   }
 
  public:
-  using CodeReader = Codes<Block::kLowBits, Block::kHighBits, Block::kCodeFlip,
-                           std::conditional_t<Block::kIsLinear, void, typename Block::Levels>>;
-  static constexpr int kGroupValues = Block::kGroupValues;
+  using CodeReader =
+      std::conditional_t<Block::kHasCodebook, BookCodes<Block>,
+                         Codes<Block::kLowBits, Block::kHighBits, Block::kCodeFlip,
+                               std::conditional_t<Block::kIsLinear, void, typename Block::Levels>>>;
+  static constexpr int kGroupValues = Block::kGroupValues / kRepeats;
   static constexpr bool kMayHaveZero = !Block::kIsLinear || Block::Level(0) != 0;
 
   static int GroupValues(const PackedSlab& /*slab*/) { return kGroupValues; }
@@ -216,8 +293,12 @@ class BlockDecoder {
       for (int part = 0; part < kParts; ++part) {
         NYBBLE_UNROLL
         for (int group = 0; group < kGroups; ++group) {
-          put(block * kGroups + group, part,
-              ReadGroup({slab.scales + block * kBlockBytes, group, part}));
+          GroupVectors vectors = ReadGroup({slab.scales + block * kBlockBytes, group, part});
+          if constexpr (Block::kHasRowScale)
+            vectors.scale *= As<F32>(LoadLine(slab.row_scales, 0, part));
+          NYBBLE_UNROLL
+          for (int i = 0; i < kRepeats; ++i)
+            put((block * kGroups + group) * kRepeats + i, part, vectors);
         }
       }
     }

@@ -126,8 +126,7 @@ NYBBLE_KERNEL void MultiplyQuantizedRow(const PackedSlab& slab, const QuantizedS
   ByteScales scales[kSlabValues / Decoder::kGroupValues];
   ReadByteScales<Decoder>(slab, scales);
   const auto load_quad = [&](int chunk, int quad, int part) {
-    return Reader::template Quad<DotFor<Decoder>::kSigned>(slab.codes + chunk * Reader::kChunkBytes,
-                                                           quad, part);
+    return Reader::template Quad<DotFor<Decoder>::kSigned>(slab.codes, chunk, quad, part);
   };
   lookahead.bytes = Reader::kChunkBytes / Lookahead::kStreams;  // For each chunk.
   MultiplyTile<DotFor<Decoder>, Decoder::kGroupValues, 1>(
@@ -158,12 +157,16 @@ NYBBLE_KERNEL void MultiplyQuantizedRows(const PackedSlab& slab, const Quantized
   ByteSlab bytes;
   for (int chunk = 0; chunk < chunks; ++chunk) {
     NYBBLE_UNROLL
-    for (int quad = 0; quad < kChunkQuads; ++quad) {
+    for (int part = 0; part < kParts; ++part) {
+      // With no store between them, a chunk's quads share their loads.
+      U32 quads[kChunkQuads];
       NYBBLE_UNROLL
-      for (int part = 0; part < kParts; ++part) {
-        bytes.quads[chunk][quad][part] = Reader::template Quad<DotFor<Decoder>::kSigned>(
-            slab.codes + chunk * Reader::kChunkBytes, quad, part);
+      for (int quad = 0; quad < kChunkQuads; ++quad) {
+        quads[quad] =
+            Reader::template Quad<DotFor<Decoder>::kSigned>(slab.codes, chunk, quad, part);
       }
+      NYBBLE_UNROLL
+      for (int quad = 0; quad < kChunkQuads; ++quad) bytes.quads[chunk][quad][part] = quads[quad];
     }
   }
   MultiplyBytes<DotFor<Decoder>, Decoder::kGroupValues>(bytes, scales, chunks, x, rows, sums,

@@ -32,6 +32,21 @@ inline U32 LookUp(const std::uint8_t* table, U32 bytes) {
       _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(Load<__m128i>(table)), As<__m256i>(bytes)));
 }
 
+inline U16 LoadSignedBytes(const std::uint8_t* from) {
+  return As<U16>(_mm_cvtepi8_epi16(_mm_loadu_si64(from)));
+}
+
+template <int kBits>
+Halves LookUpHalves(const std::uint16_t* table, Halves indices) {
+  const auto gather = [&](U32 places) {
+    return _mm256_i32gather_epi32(reinterpret_cast<const int*>(table),
+                                  As<__m256i>(places & ((1 << kBits) - 1)), sizeof(*table));
+  };
+  const U32 both = As<U32>(indices);
+  return As<Halves>(
+      _mm256_blend_epi16(gather(both), _mm256_slli_epi32(gather(both >> 16), 16), 0xAA));
+}
+
 // Without this the compiler regroups a chain of integer additions, and runs out of registers.
 inline U32 InOrder(__m256i sum) {
   asm("" : "+x"(sum));

@@ -35,6 +35,33 @@ inline U32 LookUp(const std::uint8_t* table, U32 bytes) {
                                      As<__m512i>(bytes)));
 }
 
+inline U16 LoadSignedBytes(const std::uint8_t* from) {
+  return As<U16>(_mm256_cvtepi8_epi16(Load<__m128i>(from)));
+}
+
+// One permutation chooses among 64 entries. Up to 1024, a tree of them beats two gathers.
+template <int kBits>
+Halves LookUpHalves(const std::uint16_t* table, Halves indices) {
+  const auto places = As<__m512i>(indices);
+  if constexpr (kBits <= 6) {
+    return As<Halves>(
+        _mm512_permutex2var_epi16(Load<__m512i>(table), places, Load<__m512i>(table + 32)));
+  } else if constexpr (kBits <= 10) {
+    constexpr int kHalfway = 1 << (kBits - 1);
+    return As<Halves>(
+        _mm512_mask_blend_epi16(_mm512_test_epi16_mask(places, _mm512_set1_epi16(kHalfway)),
+                                As<__m512i>(LookUpHalves<kBits - 1>(table, indices)),
+                                As<__m512i>(LookUpHalves<kBits - 1>(table + kHalfway, indices))));
+  } else {
+    const auto gather = [&](U32 lanes) {
+      return As<U32>(_mm512_mask_i32gather_epi32(
+          __m512i{}, kAll, As<__m512i>(lanes & ((1 << kBits) - 1)), table, sizeof(*table)));
+    };
+    const U32 both = As<U32>(indices);
+    return As<Halves>((gather(both) & 0xFFFF) | gather(both >> 16) << 16);
+  }
+}
+
 struct ByteDot {
   static constexpr bool kSigned = false;
   static constexpr int kSteps = 8;

@@ -25,6 +25,12 @@ inline U32 LookUp(const std::uint8_t* table, U32 bytes) {
   return As<U32>(vqtbl1q_u8(vld1q_u8(table), As<uint8x16_t>(bytes)));
 }
 
+inline U16 LoadSignedBytes(const std::uint8_t* from) { return WidenEachByte(from); }
+template <int kBits>
+Halves LookUpHalves(const std::uint16_t* table, Halves indices) {
+  return LookUpEachHalf<kBits>(table, indices);
+}
+
 // sdot takes signed bytes, which codes below 128 already are.
 template <bool kCentred>
 struct ByteDot {

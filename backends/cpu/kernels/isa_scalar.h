@@ -33,6 +33,12 @@ inline U32 LookUp(const std::uint8_t* table, U32 bytes) {
   return Load<U32>(each);
 }
 
+inline U16 LoadSignedBytes(const std::uint8_t* from) { return WidenEachByte(from); }
+template <int kBits>
+Halves LookUpHalves(const std::uint16_t* table, Halves indices) {
+  return LookUpEachHalf<kBits>(table, indices);
+}
+
 template <unsigned kLargestCode>
 struct Dot;
 using WordDot = void;

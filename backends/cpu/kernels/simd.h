@@ -5,7 +5,10 @@
 //   MulAdd(a, b, c)                    a * b + c.
 //   LoadF16, StoreF16                  Conversions, rounding to nearest even.
 //   LoadU16, LoadU8                    Loads that widen to 32 bits.
+//   LoadSignedBytes                    One that widens to 16.
 //   LookUp(table, bytes)               Replaces each byte, below 16, by its entry in the table.
+//   LookUpHalves<kBits>(table, halves) The same for each half's low bits. The table is aligned to a
+//                                      line, and has an entry to spare.
 //   Dot<kLargestCode>                  In each lane, four codes times four signed bytes of x. First
 //                                      and Next sum up to kSteps of them, and Finish makes that an
 //                                      i32. If kSigned, the codes are signed bytes too.

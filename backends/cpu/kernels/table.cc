@@ -43,6 +43,7 @@ NYBBLE_KERNEL FormatKernels ForFormat(Format format) {
   if (const std::optional<DType> dtype = DenseType(format)) {
     return VisitFloatType(*dtype, [](auto type) { return ForDense<type, WordDot>(); });
   }
+  if (format == Format::kF8_E4M3) return {.decode = DecodeE4M3};
   if (format == Format::kInt4) return ForDecoder<GroupedDecoder<4>>();
   if (format == Format::kInt8) return ForDecoder<GroupedDecoder<8>>();
   FormatKernels kernels;

@@ -26,6 +26,7 @@ using F32 = float __attribute__((vector_size(4 * kLanes)));
 using I32 = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using U32 = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using U16 = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+using Halves = std::uint16_t __attribute__((vector_size(4 * kLanes)));  // Two in each lane.
 using U8 = std::uint8_t __attribute__((vector_size(kLanes)));
 
 template <typename To, typename From>
@@ -43,6 +44,17 @@ T Load(const void* from) {
 template <typename T>
 void Store(T value, void* to) {
   std::memcpy(to, &value, sizeof(value));
+}
+
+// For instruction sets that have no quicker way than these.
+inline U16 WidenEachByte(const std::uint8_t* from) {
+  using I8 = std::int8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(Load<I8>(from), U16);
+}
+template <int kBits>
+Halves LookUpEachHalf(const std::uint16_t* table, Halves indices) {
+  for (int i = 0; i < 2 * kLanes; ++i) indices[i] = table[indices[i] & ((1 << kBits) - 1)];
+  return indices;
 }
 
 }  // namespace nybble::cpu::NYBBLE_ISA

@@ -104,7 +104,7 @@ class HopperWarp {
   static constexpr int kMultiplyRegisters =
       (kLaunchRegisters * (kWarps + 4) - 4 * kCopyRegisters) / kWarps / 8 * 8;
   // Dense values would be loaded straight into operands that are still in use.
-  static constexpr bool kFetchesAhead = !gpu::SliceCodes<Tiles, CudaMath>::kIsDense;
+  static constexpr bool kFetchesAhead = !Tiles::kIsDense;
   using Decoder = gpu::TileDecoder<Tiles, CudaMath>;
   using Sums = float[kSlots / 2];
 

@@ -85,7 +85,8 @@ constexpr bool IsInLayer(const Product& product) {
 // These take half as long again to decode as other formats.
 constexpr bool IsLookedUp(Format format) {
   bool is_looked_up = false;
-  blocks::Visit(format, [&]<typename Block>(Block) { is_looked_up = !Block::kIsLinear; });
+  blocks::Visit(
+      format, [&]<typename Block>(Block) { is_looked_up = !Block::kIsLinear && !Block::kIsFloat; });
   return is_looked_up;
 }
 

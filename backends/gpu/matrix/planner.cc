@@ -20,7 +20,7 @@ constexpr std::int64_t kMaxParcelsBytes = std::int64_t{64} << 20;
 
 bool HasDecoder(const PackedMatrix& weights) {
   return weights.tiles_per_strip <= kMaxTilesPerStrip &&
-         (!IsGrouped(weights.info.format) ||
+         (!HasGroupedRows(weights.info.format) ||
           weights.span_shift >= GroupedTiles<4>::kMinFastSpanShift);
 }
 

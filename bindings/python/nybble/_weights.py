@@ -22,7 +22,8 @@ class WeightsInfo:
     """The format and shape of a matrix, or of a stack of experts. Each output has one row.
 
     `format` is a GGUF type such as "Q4_K"; or "INT4" or "INT8", which GPTQ, AWQ and their kin are
-    read as, and which the fields from `group_size` on describe.
+    read as, and which the fields from `group_size` on describe. "F8_E4M3" and "NVFP4" use those
+    for the scales that their files keep apart.
     """
 
     format: str

@@ -25,10 +25,23 @@ enum class Format : std::int32_t {  // NOLINT(performance-enum-size)
   kQ4_K = 12,
   kQ5_K = 13,
   kQ6_K = 14,
+  kIQ2_XXS = 16,
+  kIQ2_XS = 17,
+  kIQ3_XXS = 18,
+  kIQ1_S = 19,
   kIQ4_NL = 20,
+  kIQ3_S = 21,
+  kIQ2_S = 22,
   kIQ4_XS = 23,
+  kIQ1_M = 29,
   kBF16 = 30,
+  kTQ1_0 = 34,
+  kTQ2_0 = 35,
   kMXFP4 = 39,
+  kNVFP4 = 40,
+  kQ1_0 = 41,
+  kQ2_0 = 42,
+  kF8_E4M3 = 43,
   // Integer codes with a scale for each group: what GPTQ, AWQ and their kin hold. See `Grouping`.
   kInt4 = 1004,
   kInt8 = 1008,
@@ -63,6 +76,9 @@ enum class Zeros : std::uint8_t {
 
 // The groups of kInt4 and kInt8. A row holds its codes in order (for kInt4 two to a byte, low
 // nibble first), then each group's scale, then each group's zero, with no alignment.
+//
+// kF8_E4M3 and kNVFP4 may have a grouping too, with no zeros. Its scales follow a row's blocks, and
+// multiply their values. That of kNVFP4 is one f32 for the whole row.
 struct Grouping {
   // A multiple of 8, or the row's length. The last group may be short.
   std::int64_t size = 0;
@@ -78,7 +94,7 @@ struct WeightsInfo {
   std::int64_t outputs = 0;  // N
   std::int64_t inputs = 0;   // K
   std::int64_t experts = 1;
-  Grouping grouping = {};  // Grouped formats only.
+  Grouping grouping = {};  // A size of zero means none.
   // Zero unless the columns are stored in another order than the inputs, as act-order GPTQ needs.
   // It is then their number, which may include padding. See `WeightsSource::input_order`.
   std::int64_t reordered_columns = 0;

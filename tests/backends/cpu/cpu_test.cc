@@ -98,6 +98,19 @@ TEST(CpuKernels, AreExactAcrossBlocksAndPassesOfRows) {
   }
 }
 
+// With a codebook, the code chooses an entry, counted from either end, and one sign for all.
+template <typename Block>
+void WriteConstantCode(std::uint8_t* block, int i, int code) {
+  using Low = typename Block::Low;
+  if constexpr (!Block::kHasCodebook) {
+    blocks::WriteCode<Block>(block, i, code % (1 << (Block::kLowBits + Block::kHighBits)));
+  } else if (i % Low::Book::kEntryValues == 0) {
+    const int index = code % 2 == 0 ? code / 4 : Low::kEntryCount - 1 - code / 4;
+    Low::Write(block, i / Low::Book::kEntryValues, index);
+    if constexpr (Block::kHighBits != 0) Block::High::Write(block, i / 8, code / 2 % 2 * 255);
+  }
+}
+
 // Random weights in which all the codes of row r are one value, the extremes among them.
 absl::StatusOr<WeightsSource> ConstantCodes(Format format) {
   const WeightsInfo info = InfoFor(format, 256, 256);
@@ -109,13 +122,11 @@ absl::StatusOr<WeightsSource> ConstantCodes(Format format) {
     if (IsGrouped(format)) std::memset(row, code, GroupedRow(info).ScaleAt(0));
     blocks::Visit(format, [&]<typename Block>(Block) {
       for (auto* at = row; at < row + RowBytes(info); at += Block::kBytes) {
-        std::uint8_t block[Block::kBytes] = {};
-        for (int i = 0; i < Block::kScaleBytes; ++i)
-          block[Block::ScaleByte(i)] = at[Block::ScaleByte(i)];
-        for (int i = 0; i < Block::kValues; ++i) {
-          blocks::WriteCode<Block>(block, i, code % (1 << (Block::kLowBits + Block::kHighBits)));
-        }
-        std::ranges::copy(block, at);
+        std::uint8_t scales[Block::kScaleBytes];
+        blocks::ReadScales<Block>(at, scales);
+        std::fill_n(at, Block::kBytes, 0);
+        blocks::WriteScales<Block>(scales, at);
+        for (int i = 0; i < Block::kValues; ++i) WriteConstantCode<Block>(at, i, code);
       }
     });
   }
@@ -222,12 +233,17 @@ TEST(CpuKernels, ReadDependsOnEveryByte) {
   }
 }
 
-TEST(CpuPacking, AddsNothingToWholePanels) {
+TEST(CpuPacking, AddsLittleOrNothingToWholePanels) {
   ASSERT_OK_AND_ASSIGN(const auto backend, CreateBackend("cpu"));
   for (const Format format : AllFormats()) {
     const WeightsInfo info = InfoFor(format, 4096, 4096);
     ASSERT_OK_AND_ASSIGN(const PackedLayout layout, backend->PackedLayoutOf(info));
-    EXPECT_EQ(layout.expert_bytes, info.outputs * RowBytes(info)) << FormatName(format);
+    // These store signs that the file derives, whole bits for an index, or a scale for each row.
+    double most = 1;
+    blocks::Visit(format, [&]<typename Block>(Block) {
+      if (Block::kHasCodebook || Block::kHasRowScale) most = 1.08;
+    });
+    EXPECT_LE(layout.expert_bytes, most * info.outputs * RowBytes(info)) << FormatName(format);
   }
 }
 

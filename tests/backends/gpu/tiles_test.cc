@@ -23,18 +23,23 @@
 namespace nybble::gpu {
 namespace {
 
-// The instructions that a decoder uses. Lanes run one after another, so each runs twice: once to
-// note what it offers to the others, and once to use what they offered.
+// The instructions that a decoder uses. Lanes run one after another, several times over. In each
+// round they use what the others offered in the last, and no value passes more than two exchanges.
 struct EmulatedMath : PortableMath<EmulatedMath> {
-  static inline std::vector<std::uint32_t> offered[kLanes];
+  static constexpr int kRounds = 3;
+  static inline std::uint32_t offered[kLanes][256];
   static inline int lane = 0;
   static inline std::size_t exchange = 0;
-  static inline bool is_noting = false;
 
+  static std::uint32_t FromLane(std::uint32_t value, int other) {
+    offered[lane][exchange] = value;
+    return offered[other][exchange++];
+  }
   static std::uint32_t FromQuadLane(std::uint32_t value, int owner) {
-    if (!is_noting) return offered[lane / 4 * 4 + owner][exchange++];
-    offered[lane].push_back(value);
-    return value;
+    return FromLane(value, lane / 4 * 4 + owner);
+  }
+  static std::uint32_t FromLaneApart(std::uint32_t value, int apart) {
+    return FromLane(value, lane ^ apart);
   }
 
   static float Half(std::uint32_t word, int index) { return F16ToFloat(word >> (16 * index)); }
@@ -77,10 +82,8 @@ struct Packed {
 template <typename Tiles>
 void DecodeTile(Packed& packed, int strip, int tile) {
   const RangeScale range = RangeScale::For(std::bit_cast<std::uint32_t>(packed.magnitude));
-  for (std::vector<std::uint32_t>& offered : EmulatedMath::offered) offered.clear();
-  for (int run = 0; run < 2 * kLanes; ++run) {
+  for (int run = 0; run < EmulatedMath::kRounds * kLanes; ++run) {
     const int lane = EmulatedMath::lane = run % kLanes;
-    EmulatedMath::is_noting = run < kLanes;
     EmulatedMath::exchange = 0;
     const TileDecoder<Tiles, EmulatedMath> decoder(
         packed.matrix, packed.matrix.Tile(0, strip, tile), lane, range.forward);
@@ -158,6 +161,8 @@ std::vector<WeightsInfo> Cases() {
     if (!IsGrouped(format)) {
       const int block = BlockSizeOf(format)->values;
       cases.push_back({.format = format, .outputs = 19, .inputs = 256 + block});
+      if (format == Format::kF8_E4M3) cases.push_back({format, 19, 333, 1, {128, DType::kF32}});
+      if (format == Format::kNVFP4) cases.push_back({format, 19, 320, 1, {320, DType::kF32}});
       continue;
     }
     for (const Grouping grouping :
@@ -189,12 +194,16 @@ TEST_P(TilesTest, DecodeToHalvesAtAnyMagnitude) {
   }
 }
 
-TEST_P(TilesTest, TakeAtMostFivePercentMoreThanTheFile) {
+TEST_P(TilesTest, TakeLittleMoreThanTheFile) {
   WeightsInfo info = GetParam();
+  if (info.grouping.size == info.inputs) info.grouping.size = 6144;
   info.outputs = info.inputs = 6144;
-  if (info.grouping.size == 333) info.grouping.size = info.inputs;
   if (info.grouping.size == 96) GTEST_SKIP() << "a group that is no power of two repeats its scale";
-  EXPECT_LE(LayOut(info).expert_bytes, 1.05 * info.outputs * RowBytes(info));
+  // A codebook's tiles store the signs that the file derives, or round an index up to whole bits.
+  double most = 1.05;
+  VisitFormat(info.format,
+              [&]<Format kFormat>() { most = Tiles<kFormat>::kHasCodebook ? 1.08 : most; });
+  EXPECT_LE(LayOut(info).expert_bytes, most * info.outputs * RowBytes(info));
 }
 
 INSTANTIATE_TEST_SUITE_P(Formats, TilesTest, ::testing::ValuesIn(Cases()), [](const auto& test) {

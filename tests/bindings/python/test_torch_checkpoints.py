@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support import activations, write_gguf
+from support import GGUF_FORMATS, activations, weights, write_gguf
 
 import nybble
 from nybble.torch import Linear, replace_linears
@@ -41,6 +41,24 @@ def test_swaps_in_every_module_of_a_checkpoint(fixtures, folder, device):
         layer = model.get_submodule(name)
         assert isinstance(layer, Linear) and not layer.training
         assert torch.equal(layer.dequantize(), w.to(device))
+
+
+def test_a_stored_layer_of_each_format_loads_again(gguf, fixtures, tmp_path):
+    scaled = nybble.open_model(fixtures / "modelopt")
+    layers, expected = torch.nn.ModuleDict(), {}
+    for file, names in [(gguf, GGUF_FORMATS.split()), (scaled, ["whole", "blocks", "nvfp4"])]:
+        for name in names:
+            layers[name] = Linear(file.source(name))
+            expected[name] = torch.from_numpy(file.source(f"{name}.expected").dequantize())
+    torch.save(layers, tmp_path / "layers.pt")
+    torch.save(layers.state_dict(), tmp_path / "state.pt")
+    blank = torch.nn.ModuleDict(
+        {name: Linear(weights("F32", *each.shape)) for name, each in expected.items()}
+    )
+    blank.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
+    for loaded in (blank, torch.load(tmp_path / "layers.pt", weights_only=False)):
+        for name, each in expected.items():
+            assert torch.equal(loaded[name].dequantize(), each), name
 
 
 def scores(q, k, pairs):

@@ -18,8 +18,10 @@ from tiny_models import (
     matrices_in_floats,
     tiny,
     write_compressed_tensors,
+    write_fp8,
     write_gguf,
     write_grouped,
+    write_mxfp4_experts,
 )
 from transformers import AutoModelForCausalLM
 
@@ -265,6 +267,28 @@ def test_compressed_tensors_gives_transformers_logits(tmp_path, model_type):
     model = from_pretrained(tmp_path, precision="high")
     assert matrices_in_floats(model) <= {"embed_tokens", "lm_head", "gate"}
     assert_same_logits(model, AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe", "gemma2"])
+def test_fp8_gives_transformers_logits(tmp_path, model_type):
+    write_fp8(tmp_path, tiny(model_type, **FOLDERS[model_type]))
+    model = from_pretrained(tmp_path, precision="high")
+    assert matrices_in_floats(model) <= {"embed_tokens", "lm_head", "gate"}
+    decoding = transformers.FineGrainedFP8Config(dequantize=True)
+    assert_same_logits(
+        model, AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=decoding)
+    )
+
+
+def test_mxfp4_experts_give_transformers_logits(tmp_path):
+    # As in the published models, the last matrix is square, so its shape hides a transposition.
+    original = tiny("gpt_oss", num_local_experts=4, head_dim=16, intermediate_size=64)
+    write_mxfp4_experts(tmp_path, original)
+    model = from_pretrained(tmp_path, precision="high")
+    assert isinstance(model.model.layers[0].mlp.experts, Experts)
+    decoding = transformers.Mxfp4Config(dequantize=True)
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=decoding)
+    assert_same_logits(model, expected.float())
 
 
 def test_codes_that_nybble_does_not_read_are_refused(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import types
 
 import gguf
 import numpy as np
@@ -186,6 +187,32 @@ def write_compressed_tensors(folder, model):
         ignore=["lm_head"],
     )
     edit_config(folder, quantization_config=config.model_dump(mode="json"))
+
+
+def write_fp8(folder, model):
+    """With transformers' quantizer, in blocks of 16 x 32."""
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+    config = transformers.FineGrainedFP8Config(weight_block_size=(16, 32))
+    quantizer = Fp8Quantize(types.SimpleNamespace(quantization_config=config))
+    model.save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    matrices = {name: each for name, each in tensors.items() if name.endswith("_proj.weight")}
+    save_file(tensors | quantizer.convert(matrices), folder / "model.safetensors")
+    edit_config(folder, quantization_config=config.to_dict())
+
+
+def write_mxfp4_experts(folder, model):
+    """As gpt-oss has them, but of random bytes."""
+    model.save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    for name in [each for each in tensors if re.search(r"experts\.\w+_proj$", each)]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        shape = (experts, outputs, inputs // 32)
+        tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(120, 124, shape, dtype=torch.uint8)
+    save_file(tensors, folder / "model.safetensors")
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
 
 
 def edit_config(folder, **settings):

@@ -103,7 +103,7 @@ TEST_F(Command, InspectListsModules) {
 TEST_F(Command, TextFromAFileStaysText) {
   const std::string name = "a\x1b[2J\n\"\xC2\x9B";
   GgufWriter writer;
-  writer.Key(name, 8, writer.String(name + "\xFF")).Tensor(name, {256, 2}, 16, std::string(132, 0));
+  writer.Key(name, 8, writer.String(name + "\xFF")).Tensor(name, {256, 2}, 15, std::string(584, 0));
   const std::string path = folder_.Write("m.gguf", writer.Finish());
   for (const char* command : {"inspect", "verify"}) {
     for (const Outcome& outcome : {Run({command, path}), Run({command, path, "--json"})}) {
@@ -113,10 +113,10 @@ TEST_F(Command, TextFromAFileStaysText) {
   }
   const Json tensor = RunForJson({"inspect", path}).at("tensors").at(0);
   EXPECT_EQ(tensor.at("name"), name);
-  EXPECT_EQ(tensor.at("format"), "IQ2_XXS");
+  EXPECT_EQ(tensor.at("format"), "Q8_K");
   EXPECT_EQ(tensor.at("shape"), Json({2, 256}));
   EXPECT_EQ(tensor.at("supported"), false);
-  ExpectOneLine(Run({"verify", path}), 1, "IQ2_XXS");
+  ExpectOneLine(Run({"verify", path}), 1, "Q8_K");
 }
 
 TEST_F(Command, ATruncatedOrForeignFileGivesOneLine) {

@@ -57,7 +57,7 @@ class CodeProduct {
       for (int i = 0; i < 4; ++i) inputs_[first + i] = loaded.words[i];
     }
     if (rows.is_bf16) ConvertInputs(scales);
-    if constexpr (!Codes::kIsDense) SumInputs();
+    if constexpr (Groups::kHasPlainOffset) SumInputs();
   }
 
   // The weights count `range` times over.
@@ -80,19 +80,16 @@ class CodeProduct {
         float parts[4] = {};
         NYBBLE_UNROLL
         for (int step = 0; step < kGroupSteps; ++step) {
-          std::uint32_t a[4];
-          NYBBLE_UNROLL
-          for (int i = 0; i < 4; ++i) a[i] = PairOf(codes, 4 * (first_step + step) + i, range);
-          Math::MultiplyNarrow(parts, a, b + 2 * step);
+          Math::MultiplyNarrow(parts, PairsOf(codes, first_step + step, range).pairs, b + 2 * step);
         }
         AddGroup(groups, group, parts, sums);
       }
     }
-    if constexpr (!Codes::kIsDense) {
-      const Sums offsets = MultiplyOffsets(groups);
+    if constexpr (!Tiles::kIsDense) {
+      const Sums offsets = Groups::kHasPlainOffset ? MultiplyOffsets(groups) : Sums{};
       NYBBLE_UNROLL
       for (int i = 0; i < Sums::kCount; ++i) {
-        const float unit = PowerOfTwo(24 - Codes::BitOf(i / kOwnSlots));
+        const float unit = PowerOfTwo(Codes::PlainExponent(i / kOwnSlots));
         sums.values[i] = fmaf(sums.values[i], unit, offsets.values[i]);
       }
     }
@@ -135,11 +132,11 @@ class CodeProduct {
     }
   }
 
-  static NYBBLE_DEVICE std::uint32_t PairOf(const Codes& codes, int pair, float range) {
-    if constexpr (Codes::kIsDense) {
-      return codes.DensePair(pair, range);
+  static NYBBLE_DEVICE StepPairs PairsOf(const Codes& codes, int step, float range) {
+    if constexpr (Tiles::kIsDense) {
+      return EachPair(step, [&](int pair) { return codes.Pair(pair, range); });
     } else {
-      return codes.Pair(pair, 0);
+      return codes.Plain(step);
     }
   }
 
@@ -151,12 +148,13 @@ class CodeProduct {
     for (int row = 0; row < 2; ++row) {
       float scale = groups.affines[own][row].scale;
       // In a plane of two bits, every other group's codes lie higher than the first's.
-      if constexpr (Tiles::kLowBits == 2) scale *= PowerOfTwo(-Codes::BitOf(4 * (lane_ & 1)));
+      if constexpr (requires { requires Codes::kStepsDiffer; })
+        scale *= PowerOfTwo(-Codes::BitOf(4 * (lane_ & 1)));
       if constexpr (kIsSingle) {
         sums.values[row] = Math::MultiplyAddIf((lane_ & 3) == owner, parts[2 * row + own % 2],
                                                scale, sums.values[row]);
       } else {
-        if (!Codes::kIsDense) scale = Math::FromQuadLane(scale, owner);
+        if (!Tiles::kIsDense) scale = Math::FromQuadLane(scale, owner);
         NYBBLE_UNROLL
         for (int i = 2 * row; i < 2 * row + 2; ++i)
           sums.values[i] = fmaf(parts[i], scale, sums.values[i]);

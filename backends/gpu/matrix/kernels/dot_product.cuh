@@ -53,17 +53,21 @@ class DotProduct {
       NYBBLE_UNROLL
       for (int first = 0; first < kSlicePairs; first += kGroupPairs) {
         const int group = (slice * kSlicePairs + first) / kGroupPairs;
+        float parts[2] = {};
+        NYBBLE_UNROLL
+        for (int octet = first; octet < first + kGroupPairs; octet += 2) {
+          const StepPairs step = codes.Centred(octet / 2);
+          NYBBLE_UNROLL
+          for (int i = 0; i < 4; ++i) {
+            parts[i % 2] = Math::AddDot(step.pairs[i], inputs_[slice * kSlicePairs + octet + i / 2],
+                                        parts[i % 2]);
+          }
+        }
         NYBBLE_UNROLL
         for (int row = 0; row < 2; ++row) {
-          float part = 0;
-          NYBBLE_UNROLL
-          for (int i = first; i < first + kGroupPairs; ++i) {
-            part = Math::AddDot(codes.CentredPair(2 * i + row, Groups::kCentre),
-                                inputs_[slice * kSlicePairs + i], part);
-          }
           const float scale = Math::FromQuadLane(groups.affines[Groups::OwnOf(group)][row].scale,
                                                  Groups::OwnerOf(group));
-          sums.values[row] = fmaf(scale, part, sums.values[row]);
+          sums.values[row] = fmaf(scale, parts[row], sums.values[row]);
         }
       }
     }

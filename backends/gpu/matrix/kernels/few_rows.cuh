@@ -199,7 +199,7 @@ template <typename Tiles, typename Math, int kIndex, int kSlots = kTiles[kIndex]
 __global__ void __launch_bounds__((kFewRowsThreads<Math, kIndex>),
                                   (kFewRowsResidents<Math, kIndex>))
     FewRowsProduct(const NYBBLE_GRID_CONSTANT FewRowsArguments arguments) {
-  if constexpr (kTiles[kIndex].RunsOn(Math::kUnit, SliceCodes<Tiles, Math>::kIsDense)) {
+  if constexpr (kTiles[kIndex].RunsOn(Math::kUnit, Tiles::kIsDense)) {
     const Routing& routing = arguments.product.routing;
     Batch batch = {0, 0, 0, routing.slots};
     auto block = static_cast<int>(blockIdx.x);

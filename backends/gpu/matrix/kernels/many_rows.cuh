@@ -228,7 +228,7 @@ template <typename Tiles, typename Math, int kIndex, int kThreads = kTiles[kInde
           int kSlots = kTiles[kIndex].slots>
 __global__ void __launch_bounds__(kThreads, 2)
     ManyRowsProduct(const NYBBLE_GRID_CONSTANT ManyRowsArguments arguments) {
-  if constexpr (kTiles[kIndex].RunsOn(Math::kUnit, SliceCodes<Tiles, Math>::kIsDense)) {
+  if constexpr (kTiles[kIndex].RunsOn(Math::kUnit, Tiles::kIsDense)) {
     const Routing& routing = arguments.product.routing;
     if (routing.offsets != nullptr) Math::WaitForPrerequisites();
     // Neighbouring blocks share their weights, which then come from the cache.

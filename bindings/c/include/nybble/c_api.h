@@ -107,10 +107,23 @@ enum {
   NYBBLE_FORMAT_Q4_K = 12,
   NYBBLE_FORMAT_Q5_K = 13,
   NYBBLE_FORMAT_Q6_K = 14,
+  NYBBLE_FORMAT_IQ2_XXS = 16,
+  NYBBLE_FORMAT_IQ2_XS = 17,
+  NYBBLE_FORMAT_IQ3_XXS = 18,
+  NYBBLE_FORMAT_IQ1_S = 19,
   NYBBLE_FORMAT_IQ4_NL = 20,
+  NYBBLE_FORMAT_IQ3_S = 21,
+  NYBBLE_FORMAT_IQ2_S = 22,
   NYBBLE_FORMAT_IQ4_XS = 23,
+  NYBBLE_FORMAT_IQ1_M = 29,
   NYBBLE_FORMAT_BF16 = 30,
+  NYBBLE_FORMAT_TQ1_0 = 34,
+  NYBBLE_FORMAT_TQ2_0 = 35,
   NYBBLE_FORMAT_MXFP4 = 39,
+  NYBBLE_FORMAT_NVFP4 = 40,
+  NYBBLE_FORMAT_Q1_0 = 41,
+  NYBBLE_FORMAT_Q2_0 = 42,
+  NYBBLE_FORMAT_F8_E4M3 = 43,
   // What GPTQ, AWQ and their kin are read as. <nybble/format.h> gives the layout of a row.
   NYBBLE_FORMAT_INT4 = 1004,
   NYBBLE_FORMAT_INT8 = 1008,
@@ -126,7 +139,7 @@ typedef struct NybbleWeightsInfo {
   int64_t outputs;  // N
   int64_t inputs;   // K
   int64_t experts;  // Zero means one.
-  // For INT4 and INT8 only.
+  // For INT4 and INT8, and for F8_E4M3 and NVFP4 if they have scales after their blocks.
   int64_t group_size;
   NybbleDType scale_type;
   NybbleZeros zeros;

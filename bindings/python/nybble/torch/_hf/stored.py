@@ -16,6 +16,7 @@ from nybble._errors import DataLossError, UnimplementedError
 from nybble._model import Model
 from nybble._weights import WeightsSource
 from nybble.torch import _state
+from nybble.torch._rows import row_count
 
 _FLOAT_FORMATS = ("F32", "F16", "BF16")
 _PART = re.compile(r"(.*)\.parts\.(\d+)\.weight")
@@ -56,19 +57,23 @@ def _quantized(
 def from_model(checkpoint: Model) -> list[Stored]:
     """GGUF, GPTQ and whatever else Nybble reads. It raises at once for a tensor that it cannot."""
 
+    files = checkpoint.files if checkpoint.container == "safetensors" else ()
+    in_files = {name: file for file in files for name in _shapes_in(file)}
+
     def stored(name: str) -> Stored:
         info = checkpoint.tensors[name]
-        if info.type in ("I64", "BOOL") and checkpoint.container == "safetensors":
-            file = next(each for each in checkpoint.files if name in _shapes_in(each))
-            return Stored(name, info.shape, functools.partial(_read_tensor, file, name))
+        if info.type in ("I64", "BOOL") and name in in_files:
+            return Stored(name, info.shape, functools.partial(_read_tensor, in_files[name], name))
         source = checkpoint.source(name)
         if info.format in _FLOAT_FORMATS or len(info.shape) not in (2, 3):
             return Stored(
                 name, info.shape, lambda: torch.from_numpy(source.dequantize()).reshape(info.shape)
             )
         source._native.check_written()
-        # GPTQ and its kin go by the name of their module.
-        is_module = checkpoint.container == "safetensors"
+        if f"{name}_blocks" in in_files:  # As a saved stack is: its parameter may be transposed.
+            return _quantized(name, (row_count(source), info.shape[-1]), lambda: [source])
+        # GPTQ and its kin go by the name of their module, but a stack may be a parameter.
+        is_module = checkpoint.container == "safetensors" and name not in in_files
         return _quantized(f"{name}.weight" if is_module else name, info.shape, lambda: [source])
 
     return [stored(name) for name in checkpoint.tensors]
