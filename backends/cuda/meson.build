@@ -74,8 +74,16 @@ nvcc_command = [nvcc, '-std=c++20', '-O3', '--expt-relaxed-constexpr', '-Xptxas=
 nvcc_command += '--fmad=false'
 nvcc_command += ['-Xcompiler=-fPIC', '-Xcompiler=-fvisibility=hidden', '-Xfatbin=-compress-all']
 nvcc_command += kernel_includes
-foreach target : nvidia_targets
-  nvcc_command += '-gencode=arch=compute_@0@,code=@1@'.format(target.split('_')[1], target)
+sampled_gencodes = []
+foreach target : nvidia_targets + get_option('sampled_targets')
+  if not target.startswith('gfx')
+    gencode = '-gencode=arch=compute_@0@,code=@1@'.format(target.split('_')[1], target)
+    if target not in nvidia_targets
+      sampled_gencodes += gencode
+    elif gencode not in nvcc_command
+      nvcc_command += gencode
+    endif
+  endif
 endforeach
 ccache = find_program('ccache', required: false)
 if ccache.found()
@@ -92,12 +100,13 @@ endforeach
 cuda_kernel_objects = []
 cuda_format_objects = []
 foreach name, unit : kernel_units
+  sampled = name in sampled_formats or name not in gpu_formats ? sampled_gencodes : []
   compiled = custom_target(
     'cuda-kernels-' + name,
     input: unit[0],
     output: [name + '.o', name + '.ptxas'],
     depfile: name + '.d',
-    command: [compile_kernels, '@OUTPUT1@', nvcc_command, unit[1], kernel_files],
+    command: [compile_kernels, '@OUTPUT1@', nvcc_command, sampled, unit[1], kernel_files],
   )
   cuda_kernel_objects += compiled[0]
   cuda_format_objects += name in gpu_formats ? compiled[0] : []

@@ -49,8 +49,9 @@ constexpr auto SpreadBook() {
 
 template <typename Book>
 NYBBLE_DEVICE_DATA constexpr auto kStoredBook = CopyBook<Book>();
+// Never written. Were it constant, its loads would move past barriers so far that kernels spill.
 template <typename Block>
-NYBBLE_DEVICE_DATA constexpr auto kSpreadBook = SpreadBook<Block>();
+NYBBLE_DEVICE_DATA auto spread_book = SpreadBook<Block>();
 
 }  // namespace nybble::gpu
 

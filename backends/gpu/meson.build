@@ -44,6 +44,9 @@ foreach folder : ['.', 'base/include', 'formats/include', 'backend/include']
 endforeach
 kernel_files = ['-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT0@']
 
+# Between them, these have every kind of code and of scale. See the option `sampled_targets`.
+sampled_formats = ['F16', 'Q3_K', 'Q4_K', 'IQ4_XS', 'IQ2_XS', 'IQ3_S', 'NVFP4', 'F8_E4M3', 'Int4']
+
 # Each format's kernels are one translation unit, so that they compile side by side.
 gpu_formats = []
 format_header = import('fs').read(meson.project_source_root() / 'formats/include/nybble/format.h')

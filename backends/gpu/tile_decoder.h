@@ -57,9 +57,13 @@ class TileDecoder {
     }
   }
 
+  NYBBLE_DEVICE void FetchCodes(int slice, Slice& fetched) const {
+    fetched.codes.Load(tile_, lane_, slice);
+  }
+
   NYBBLE_DEVICE Slice Fetch(int slice) const {
     Slice fetched;
-    fetched.codes.Load(tile_, lane_, slice);
+    FetchCodes(slice, fetched);
     NYBBLE_UNROLL
     for (int i = 0; i < kSliceGroups && !Tiles::kIsDense; ++i) {
       const int owner = Groups::OwnerOf(slice * kSliceGroups + i);

@@ -37,6 +37,10 @@ enum class CodeKind : std::uint8_t {
   kDense,
 };
 
+constexpr bool HasCodebook(CodeKind kind) {
+  return kind == CodeKind::kOctets || kind == CodeKind::kQuartets;
+}
+
 // A nibble of one of the strip's source rows.
 struct SourceNibble {
   // For a nibble of a tile's scales that no row has.
@@ -63,7 +67,7 @@ constexpr float FiniteBound(float scale, float levels, float offset) {
 }
 
 template <typename Block>
-constexpr CodeKind KindOf() {
+constexpr CodeKind KindOfBlock() {
   if constexpr (Block::kHasCodebook) {
     return Block::Low::Book::kEntryValues == 8 ? CodeKind::kOctets : CodeKind::kQuartets;
   }
@@ -86,7 +90,7 @@ constexpr auto FindLowPlane() {
 template <typename Block>
 struct BlockTiles {
   using BlockFormat = Block;
-  static constexpr CodeKind kKind = KindOf<Block>();
+  static constexpr CodeKind kKind = KindOfBlock<Block>();
   // Deep enough that a tile is a kilobyte or so, and that it seldom repeats a row scale.
   static constexpr int kDepth =
       Block::kValues == 256 || Block::kLowBits < 4 || Block::kHasRowScale ? 256 : 128;
@@ -294,8 +298,7 @@ struct TileFormat : Family {
       Plane<Family::kHighBits == 0 ? 1 : Family::kHighBits,
             Family::kKind == CodeKind::kOctets ? Order::kBitOfNibbles : Order::kPairsApart>;
   static constexpr bool kIsDense = Family::kKind == CodeKind::kDense;
-  static constexpr bool kHasCodebook =
-      Family::kKind == CodeKind::kOctets || Family::kKind == CodeKind::kQuartets;
+  static constexpr bool kHasCodebook = HasCodebook(Family::kKind);
   static constexpr int kSlices = Family::kDepth / kSliceDepth;
   static constexpr int kHighPlaneAt = Family::kDepth * Family::LowPlane::kColumnBits / 8;
   static constexpr int kScalesAt =
@@ -361,6 +364,12 @@ constexpr void VisitFormat(Format format, Visitor&& visit) {
   if (try_each.template operator()<kF32, kF16, kBF16, kF8_E4M3, kInt4, kInt8>()) return;
   blocks::Visit(format,
                 [&]<typename Block>(Block) { visit.template operator()<Block::kFormat>(); });
+}
+
+constexpr CodeKind KindOf(Format format) {
+  CodeKind kind = CodeKind::kDense;
+  VisitFormat(format, [&]<Format kFormat>() { kind = Tiles<kFormat>::kKind; });
+  return kind;
 }
 
 }  // namespace nybble::gpu

@@ -15,6 +15,7 @@ if hip_targets == ['native']
   hip_targets = run_command(find_chips, 'amd', check: true).stdout().split()
 endif
 
+sampled_archs = []
 if get_option('hip_platform') == 'amd'
   if hip_targets == []
     hip_option.require(false, error_message: 'hip_targets=native found no GPU')
@@ -32,6 +33,9 @@ if get_option('hip_platform') == 'amd'
   hip_command += ['-Rpass-analysis=kernel-resource-usage', '-fno-caret-diagnostics']
   foreach target : hip_targets
     hip_command += '--offload-arch=' + target
+  endforeach
+  foreach target : get_option('sampled_targets')
+    sampled_archs += target.startswith('gfx') and target not in hip_targets ? '--offload-arch=' + target : []
   endforeach
   # Debian's hipcc, for one, is installed with other things, and is too old.
   hipcc_trial = run_command(
@@ -73,12 +77,13 @@ endif
 
 hip_kernel_objects = []
 foreach name : ['common'] + gpu_formats
+  sampled = name in sampled_formats or name not in gpu_formats ? sampled_archs : []
   compiled = custom_target(
     'hip-kernels-' + name,
     input: name == 'common' ? 'kernels/common_table.hip' : 'kernels/format_table.hip',
     output: [name + '.o', name + '.report'],
     depfile: name + '.d',
-    command: [compile_kernels, '@OUTPUT1@', hip_command, '-DNYBBLE_FORMAT=k' + name, kernel_files],
+    command: [compile_kernels, '@OUTPUT1@', hip_command, sampled, '-DNYBBLE_FORMAT=k' + name, kernel_files],
   )
   hip_kernel_objects += compiled[0]
   hip_kernel_reports += compiled[1]

@@ -93,12 +93,12 @@ configure() {
   echo "$extras" >"$extras_stamp"
 }
 
-# The tests compile for this machine's GPUs, and for one NVIDIA chip of each kind: Turing,
-# Ampere and Hopper.
+# The tests compile every format for this machine's GPUs and for Hopper, and one of each kind for
+# Turing, Ampere and RDNA.
 configure_for_tests() {
-  local targets=-Dnvidia_targets=native,sm_75,sm_80,sm_90a
-  configure "$root/build" $targets
+  local targets=("-Dnvidia_targets=native,sm_90a" "-Dsampled_targets=sm_75,sm_80,gfx1151")
+  configure "$root/build" "${targets[@]}"
   if meson introspect --buildoptions "$root/build" | grep -F '"nvidia_targets", "value": ["native"]' >/dev/null; then
-    meson setup --reconfigure "$root/build" "$root" $targets >&2
+    meson setup --reconfigure "$root/build" "$root" "${targets[@]}" >&2
   fi
 }

@@ -82,7 +82,7 @@ class Codes {
   }
 };
 
-// The codes of a format with a codebook. One look-up serves four entries, and so four or eight
+// The codes of a format with a codebook. One look-up serves two entries, and so two or four
 // quads: the compiler shares it among them.
 template <typename Block>
 class BookCodes : public Codes<Block::kLowBits, Block::kHighBits, 0, typename Block::Levels> {

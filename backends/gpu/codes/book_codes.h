@@ -21,7 +21,10 @@ class BookSlice {
   static constexpr int kInWord = Indices::kIndexBits <= 8 ? 4 : 2;
 
  public:
-  NYBBLE_DEVICE void Load(const std::uint8_t* tile, int lane, int slice) {
+  // `book` is the format's `spread_book`, or a copy of it.
+  NYBBLE_DEVICE void Load(const std::uint8_t* tile, int lane, int slice,
+                          const void* book = &spread_book<typename Tiles::BlockFormat>) {
+    book_ = static_cast<const std::uint8_t*>(book);
     lane_ = lane;
     NYBBLE_UNROLL
     for (int n = 0; n < Plane::kSliceIndices; n += kInWord) {
@@ -38,9 +41,7 @@ class BookSlice {
     const std::uint32_t word = indices_[n / kInWord];
     const int first_bit = n % kInWord * Indices::kIndexBits;
     const std::uint32_t offset = MoveBits(word, first_bit, 2) & ((4 << Indices::kBookBits) - 4);
-    const auto* book =
-        reinterpret_cast<const std::uint8_t*>(kSpreadBook<typename Tiles::BlockFormat>.entries);
-    const std::uint32_t entry = *reinterpret_cast<const std::uint32_t*>(book + offset);
+    const std::uint32_t entry = *reinterpret_cast<const std::uint32_t*>(book_ + offset);
     if constexpr (!Indices::kHasSharedBit) return entry;
     return entry + (word >> (first_bit + Indices::kBookBits) & 1) * 0x44444444;
   }
@@ -49,6 +50,7 @@ class BookSlice {
   NYBBLE_DEVICE std::uint32_t Signs(int index, int to) const { return signs_.Moved(index, to); }
 
  private:
+  const std::uint8_t* book_;
   int lane_;
   std::uint32_t indices_[Plane::kSliceIndices / kInWord];
   SliceWords<typename Tiles::HighPlane> signs_;

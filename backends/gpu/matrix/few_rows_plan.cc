@@ -5,7 +5,9 @@
 
 #include <algorithm>
 
+#include "backends/gpu/device_books.h"
 #include "base/arithmetic.h"
+#include "formats/blocks.h"
 
 namespace nybble::gpu {
 namespace {
@@ -22,6 +24,14 @@ struct Shape {
   int residents = 2;
   bool takes_over_half = false;  // Of shared memory, however little it needs.
 };
+
+int BookBytes(Format format) {
+  int bytes = 0;
+  blocks::Visit(format, [&]<typename Block>(Block) {
+    if constexpr (Block::kHasCodebook) bytes = sizeof(SpreadBook<Block>());
+  });
+  return bytes;
+}
 
 // The fewest that take no more turns than `most` would.
 int EvenWarps(int tiles, int most) { return CeilDiv(tiles, CeilDiv(tiles, most)); }
@@ -89,6 +99,7 @@ std::optional<Plan> PlanFewRows(const Product& product, const Chip& chip, Plan p
   if (plan.blocks > chip.max_blocks) return std::nullopt;
   const bool reorders = product.input_order != nullptr && !plan.prepares;
   const int row_bytes = reorders ? static_cast<int>(product.x.columns) * 2 : 0;
+  const int book_bytes = chip.unit.multiplies_codes ? BookBytes(weights.info.format) : 0;
   const int most_stages = chip.unit.copies_ahead ? shape.stages : 1;
   // Wide tiles, or a small chip, get shallower rings and then fewer warps.
   for (int warps = shape.warps; warps > 0; warps -= warps > 8 ? 4 : 2) {
@@ -99,7 +110,7 @@ std::optional<Plan> PlanFewRows(const Product& product, const Chip& chip, Plan p
       const std::int64_t own_tiles = std::int64_t{turns} * strips * (product.IsGated() ? 2 : 1);
       plan.few_rows = FewRowsMemory::For(
           tile, product, strips, static_cast<int>(std::min<std::int64_t>(stages, own_tiles)));
-      plan.shared_bytes = plan.splits * plan.few_rows.warp_bytes + row_bytes;
+      plan.shared_bytes = plan.splits * plan.few_rows.warp_bytes + row_bytes + book_bytes;
       if (shape.takes_over_half)
         plan.shared_bytes = std::max(plan.shared_bytes, chip.SharedBudget(2) + 1);
       if (plan.shared_bytes <= chip.SharedBudget(warps > 4 ? shape.residents : 1)) return plan;

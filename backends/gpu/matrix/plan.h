@@ -8,8 +8,8 @@
 
 #include "backends/gpu/kernel_arguments.h"
 #include "backends/gpu/matrix/tiles.h"
+#include "backends/gpu/tile_formats.h"
 #include "base/arithmetic.h"
-#include "formats/blocks.h"
 
 namespace nybble::gpu {
 
@@ -31,8 +31,7 @@ struct Chip {
     if (tile.family == Family::kHopper) return has_wgmma;
     // F16 weights are multiplied as they are.
     if (unit.flushes_subnormals && format == Format::kF16) return false;
-    return tile.RunsOn(unit,
-                       format == Format::kF32 || format == Format::kF16 || format == Format::kBF16);
+    return tile.RunsOn(unit, KindOf(format));
   }
   // Whether x can be an operand with no scaling and no conversion.
   constexpr bool TakesAsItIs(const Product& product) const {
@@ -84,10 +83,7 @@ constexpr bool IsInLayer(const Product& product) {
 
 // These take half as long again to decode as other formats.
 constexpr bool IsLookedUp(Format format) {
-  bool is_looked_up = false;
-  blocks::Visit(
-      format, [&]<typename Block>(Block) { is_looked_up = !Block::kIsLinear && !Block::kIsFloat; });
-  return is_looked_up;
+  return KindOf(format) == CodeKind::kTable || HasCodebook(KindOf(format));
 }
 
 }  // namespace nybble::gpu

@@ -11,6 +11,7 @@
 #include "backends/gpu/kernel_arguments.h"
 #include "backends/gpu/matrix/matrix_unit.h"
 #include "backends/gpu/packed_layout.h"
+#include "backends/gpu/tile_formats.h"
 #include "base/arithmetic.h"
 
 namespace nybble::gpu {
@@ -26,12 +27,13 @@ struct Tile {
   int warps;                      // That multiply. For few rows, the most that may share K.
   int blocks_per_multiprocessor;  // That registers allow.
 
-  // Hopper's tiles are CUDA's own. A chip that copies through registers has too few for the
-  // largest of the others, and dot products would flush a dense format's subnormal weights.
-  constexpr bool RunsOn(MatrixUnit unit, bool has_dense_weights) const {
-    if (slots == 1) return unit.multiplies_codes || (unit.multiplies_pairs && !has_dense_weights);
+  // Hopper's tiles are CUDA's own. The largest of the others leaves no registers for copying
+  // through or for a codebook, and dot products would flush a dense format's subnormal weights.
+  constexpr bool RunsOn(MatrixUnit unit, CodeKind kind) const {
+    if (slots == 1)
+      return unit.multiplies_codes || (unit.multiplies_pairs && kind != CodeKind::kDense);
     return family != Family::kHopper && unit.multiplies_matrices &&
-           (slots <= 64 || unit.copies_ahead);
+           (slots <= 64 || (unit.copies_ahead && !HasCodebook(kind)));
   }
 
   // For few rows. Tiles that wait in registers leave room for fewer.

@@ -33,7 +33,13 @@ class CodeProduct {
   // A register holds 8 columns of x.
   static constexpr int kGroupRegisters = Groups::kValues / 8;
   static constexpr int kRegisters = kIsSingle ? 4 : Tiles::kDepth / 8;
-  static constexpr std::uint32_t kOnes = Twice(0x3C00);
+  static constexpr std::uint32_t kOnes = PowersOfTwo(0);
+  // Where every offset is the same multiple of its scale, the sums of x take that factor once.
+  static constexpr bool kOffsetIsScaled = requires { requires !Tiles::BlockFormat::kHasOffset; };
+  static constexpr float kSumFactor = [] {
+    if constexpr (kOffsetIsScaled) return -Groups::kZero;
+    return 1;
+  }();
 
  public:
   static constexpr bool kTakesRange = !Tiles::kHasF16Range;
@@ -41,7 +47,7 @@ class CodeProduct {
 
   // Takes x, as f16 or bf16, into registers. `scales` are what this lane's slots' sums must be
   // multiplied by, and bf16 sets them.
-  NYBBLE_DEVICE CodeProduct(const StagedRows& rows, float* scales) {
+  NYBBLE_DEVICE CodeProduct(const StagedRows& rows, float* scales) : book_(rows.book) {
     const int lane = lane_;
     const std::uint8_t* row = kIsSingle ? rows.first : rows.Of(lane & 7);
     NYBBLE_UNROLL
@@ -71,7 +77,11 @@ class CodeProduct {
 #pragma unroll kUnrolled
     for (int slice = 0; slice < Tiles::kSlices; ++slice) {
       Codes codes;
-      codes.Load(tile, lane_, slice);
+      if constexpr (Tiles::kHasCodebook) {
+        codes.Load(tile, lane_, slice, book_);
+      } else {
+        codes.Load(tile, lane_, slice);
+      }
       NYBBLE_UNROLL
       for (int first_step = 0; first_step < 4; first_step += kGroupSteps) {
         const int group = (4 * slice + first_step) / kGroupSteps;
@@ -175,8 +185,8 @@ class CodeProduct {
         for (int step = 0; step < kGroupSteps; ++step) {
           Math::MultiplyNarrow(sums, kAllOnes, inputs_ + own / 2 * kGroupRegisters + 2 * step);
         }
-        input_sums_[own][0] = sums[0];
-        if (own + 1 < Groups::kCount) input_sums_[own + 1][0] = sums[1];
+        input_sums_[own][0] = sums[0] * kSumFactor;
+        if (own + 1 < Groups::kCount) input_sums_[own + 1][0] = sums[1] * kSumFactor;
       } else {
         const auto pick = [&](int first) {
           return lane_ >> 3 == Groups::OwnerOf(first / kGroupRegisters) ? kOnes : 0;
@@ -187,8 +197,9 @@ class CodeProduct {
           if (Groups::OwnOf(first / kGroupRegisters) != own) continue;
           Math::MultiplyNarrow(sums, inputs_ + first, picks);
         }
-        input_sums_[own][0] = Tf32Part(sums[0] + sums[2]);
-        input_sums_[own][1] = sums[0] + sums[2] - input_sums_[own][0];
+        const float sum = (sums[0] + sums[2]) * kSumFactor;
+        input_sums_[own][0] = Tf32Part(sum);
+        input_sums_[own][1] = sum - input_sums_[own][0];
       }
     }
   }
@@ -197,8 +208,9 @@ class CodeProduct {
     Sums sums = {};
     NYBBLE_UNROLL
     for (int own = 0; own < Groups::kCount; ++own) {
-      const float upper = groups.affines[own][0].offset;
-      const float lower = groups.affines[own][1].offset;
+      const Affine* rows = groups.affines[own];
+      const float upper = kOffsetIsScaled ? rows[0].scale : rows[0].offset;
+      const float lower = kOffsetIsScaled ? rows[1].scale : rows[1].offset;
       const float* input_sums = input_sums_[own];
       if constexpr (kIsSingle) {
         sums = {fmaf(upper, input_sums[0], sums.values[0]),
@@ -214,6 +226,7 @@ class CodeProduct {
     return sums;
   }
 
+  const std::uint8_t* const book_;
   const int lane_ = LaneIndex();
   std::uint32_t inputs_[kRegisters];
   float input_sums_[Groups::kCount][kOwnSlots];

@@ -3,7 +3,8 @@
 // A block owns a batch and a run of strips, and its warps take turns along K, a tile's depth at a
 // time. A warp works alone: it stages its stretch of x, multiplies that by a tile of each strip,
 // and keeps a ring of tiles on their way to shared memory. The warps meet once, to add up their
-// sums. With act-order they also meet at the start, to share a copy of x.
+// sums. With act-order they also meet at the start, to share a copy of x, and so they do to share a
+// codebook.
 //
 // A dense product fills its rings while the previous kernel is ending, which keeps memory busy from
 // one product to the next. That kernel's last loads and stores would queue behind a flood of
@@ -36,6 +37,7 @@ class FewRowsWarp {
   using Inputs = StagedInputs<Math, Tiles::kDepth, kSlots>;
   static constexpr bool kCopiesAhead = Math::kUnit.copies_ahead;
   static constexpr bool kIsWholeWave = Math::kUnit.wave_warps() == 1;
+  static constexpr bool kCopiesBook = Math::kUnit.multiplies_codes && Tiles::kHasCodebook;
   // Only the grouped formats have an order of their own.
   static constexpr bool kCanGather =
       Math::kUnit.multiplies_codes && kSlots == 1 && requires { Tiles::kMinFastSpanShift; };
@@ -46,6 +48,7 @@ class FewRowsWarp {
       : arguments_(arguments), shared_(shared), batch_(batch), block_(block) {}
 
   NYBBLE_DEVICE void Run() {
+    if constexpr (kCopiesBook) RequestBook();
     ColumnInputs order = OrderOf(warp_);
     NYBBLE_ROLLED
     for (int stage = 0; stage < memory_.stages; ++stage) {
@@ -61,9 +64,13 @@ class FewRowsWarp {
           WeightMagnitude((lane_ & gates_) != 0 ? product_.gate : product_.weights, batch_.place);
     }
     inputs_.PrefetchNormWeight(warp_);
+    if constexpr (kCopiesBook) {
+      ring_.WaitForOtherCopies(0);
+      __syncthreads();
+    }
     Math::WaitForPrerequisites();
     if (kCopiesAhead && copies_) inputs_.Request(warp_, arguments_.is_grouped);
-    if (gathers_) inputs_.RequestWholeRow(whole_row());
+    if (gathers_) inputs_.RequestWholeRow(common());
     LoadSlotScales();
     sums_.LoadFirstAddend();
     if (gathers_) {
@@ -77,7 +84,7 @@ class FewRowsWarp {
         if (!kCopiesAhead) inputs_.Request(tile, arguments_.is_grouped);
         ring_.WaitForOtherCopies(tile == warp_ ? 0 : tiles_per_turn_);
       } else if (gathers_) {
-        inputs_.Gather(whole_row(), order);
+        inputs_.Gather(common(), order);
       } else {
         inputs_.Convert(tile, tile == warp_);
       }
@@ -90,7 +97,20 @@ class FewRowsWarp {
   }
 
  private:
-  NYBBLE_DEVICE std::uint8_t* whole_row() const { return shared_ + warps_ * memory_.warp_bytes; }
+  // What the warps share: the whole row of x, or a codebook.
+  NYBBLE_DEVICE std::uint8_t* common() const { return shared_ + warps_ * memory_.warp_bytes; }
+
+  NYBBLE_DEVICE void RequestBook() const {
+    const auto& book = spread_book<typename Tiles::BlockFormat>;
+    constexpr int kVectorBytes = sizeof(Vector);
+    NYBBLE_ROLLED
+    for (int at = static_cast<int>(threadIdx.x) * kVectorBytes; at < int{sizeof(book)};
+         at += warps_ * kLanes * kVectorBytes) {
+      StartVectorCopy<Math>(common() + at, reinterpret_cast<const std::uint8_t*>(&book) + at,
+                            /*reads=*/true);
+    }
+  }
+
   NYBBLE_DEVICE ColumnInputs OrderOf(int tile) const {
     return gathers_ ? inputs_.OrderOf(tile) : ColumnInputs();
   }
@@ -107,7 +127,7 @@ class FewRowsWarp {
 
   NYBBLE_DEVICE void TakeTurn(int tile, std::uint32_t magnitude) {
     const Multiplier multiplier({inputs_.rows(), Inputs::kRowBytes, inputs_.count(),
-                                 memory_.warp_bytes, arguments_.stages_bf16},
+                                 memory_.warp_bytes, arguments_.stages_bf16, common()},
                                 scales_);
     // A wave's second warp may only be keeping the first company.
     const bool is_needed = kIsWholeWave || tile < product_.weights.tiles_per_strip;
@@ -199,7 +219,7 @@ template <typename Tiles, typename Math, int kIndex, int kSlots = kTiles[kIndex]
 __global__ void __launch_bounds__((kFewRowsThreads<Math, kIndex>),
                                   (kFewRowsResidents<Math, kIndex>))
     FewRowsProduct(const NYBBLE_GRID_CONSTANT FewRowsArguments arguments) {
-  if constexpr (kTiles[kIndex].RunsOn(Math::kUnit, Tiles::kIsDense)) {
+  if constexpr (kTiles[kIndex].RunsOn(Math::kUnit, Tiles::kKind)) {
     const Routing& routing = arguments.product.routing;
     Batch batch = {0, 0, 0, routing.slots};
     auto block = static_cast<int>(blockIdx.x);

@@ -36,7 +36,8 @@ class ManyRowsWarp {
   static constexpr int kStepsAhead = kCopiesAhead ? kInputStages - 1 : 1;
   static constexpr int kSlotsAtOnce = kWarps * kLanes / 8;  // Of a slice, that the block copies.
   static constexpr int kPasses = kSlots / kSumsPassSlots;
-  static constexpr bool kFetchesSteps = Tiles::kLowBits == 32;  // A slice of f32 is 32 registers.
+  // A slice of f32 is 32 registers, and so would be the addresses in a codebook.
+  static constexpr bool kFetchesSteps = Tiles::kLowBits == 32 || Tiles::kHasCodebook;
   using Address = decltype(Math::InShared(nullptr));
   using Decoder = TileDecoder<Tiles, Math>;
 
@@ -169,7 +170,7 @@ class ManyRowsWarp {
       typename Math::Operand weights[kStrips];
       NYBBLE_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
-        if (kFetchesSteps) fetched[strip] = decoders[strip].Fetch(slice);
+        if (kFetchesSteps) decoders[strip].FetchCodes(slice, fetched[strip]);
         Vector fragment;
         decoders[strip].DecodeStep(fetched[strip], step, fragment.words);
         weights[strip] = Math::AsRows(fragment);
@@ -228,7 +229,7 @@ template <typename Tiles, typename Math, int kIndex, int kThreads = kTiles[kInde
           int kSlots = kTiles[kIndex].slots>
 __global__ void __launch_bounds__(kThreads, 2)
     ManyRowsProduct(const NYBBLE_GRID_CONSTANT ManyRowsArguments arguments) {
-  if constexpr (kTiles[kIndex].RunsOn(Math::kUnit, Tiles::kIsDense)) {
+  if constexpr (kTiles[kIndex].RunsOn(Math::kUnit, Tiles::kKind)) {
     const Routing& routing = arguments.product.routing;
     if (routing.offsets != nullptr) Math::WaitForPrerequisites();
     // Neighbouring blocks share their weights, which then come from the cache.
