@@ -37,6 +37,7 @@ models_objects = static_library(
   'engine/sampler.cc',
   'engine/scheduler.cc',
   'language_model.cc',
+  'tokens.cc',
   include_directories: [root_include, models_includes],
   dependencies: models_deps,
   gnu_symbol_visibility: 'inlineshidden',

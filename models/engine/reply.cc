@@ -56,6 +56,7 @@ absl::Status CheckRequest(const Request& request, const Model& model, std::int64
   }
   NYBBLE_RETURN_IF_ERROR(model.CheckTokens(request.prompt));
   NYBBLE_RETURN_IF_ERROR(WithContext("forced", model.CheckTokens(request.forced)));
+  NYBBLE_RETURN_IF_ERROR(WithContext("spelled", model.CheckTokens(request.spelled)));
   NYBBLE_RETURN_IF_ERROR(CheckWithin("likeliest", request.likeliest, 0, Sample::kMostLikeliest));
   return CheckSampling(request.sampling, model);
 }
@@ -162,7 +163,9 @@ void Reply::Generate(Token token) {
   }
   if (const Tokenizer* tokenizer = model_.tokenizer.get()) {
     if (request_.stop_at_end && tokenizer->IsEnd(token)) return End(Finish::kEnd);
-    output_.text += stops_.Push(characters_.Push(tokenizer->Decode(token)));
+    const bool is_spelled = std::ranges::count(request_.spelled, token) != 0;
+    output_.text += stops_.Push(
+        characters_.Push(is_spelled ? tokenizer->Spelling(token) : tokenizer->Decode(token)));
   }
   if (stops_.has_stopped()) return End(Finish::kStop);
   if (std::ssize(generated_) == request_.most_tokens) return End(Finish::kLength);

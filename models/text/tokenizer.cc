@@ -39,6 +39,17 @@ std::string DecodeByte(const std::string& spelling) {
   return is_byte ? std::string(1, static_cast<char>(byte)) : spelling;
 }
 
+std::map<std::string, std::string, std::less<>> ReadChatTemplates(const Metadata& metadata) {
+  constexpr std::string_view kKey = "tokenizer.chat_template";
+  std::map<std::string, std::string, std::less<>> templates;
+  for (const auto& [key, value] : metadata.entries()) {
+    const auto* text = std::get_if<std::string>(&value.value);
+    if (text == nullptr || !key.starts_with(kKey)) continue;
+    templates[key.substr(std::min(key.size(), kKey.size() + 1))] = *text;
+  }
+  return templates;
+}
+
 bool HasArchitecture(const Metadata& metadata, std::string_view architecture) {
   return metadata.Text("general.architecture").value_or("") == architecture;
 }
@@ -90,6 +101,7 @@ std::optional<Token> Tokenizer::FindSpecial(std::string_view spelling) const {
 }
 
 absl::Status Tokenizer::ReadSpecialTokens(const Metadata& metadata) {
+  chat_templates_ = ReadChatTemplates(metadata);
   const Encoding::Defaults defaults = encoding_->defaults();
   const auto flag = [&](std::string_view name, bool fallback) {
     return OrElse(metadata.Boolean(Key(name)), fallback);
@@ -139,7 +151,8 @@ absl::StatusOr<std::vector<Token>> Tokenizer::Encode(std::string_view text,
 }
 
 absl::StatusOr<std::vector<Token>> Tokenizer::EncodePrompt(std::span<const TextPiece> pieces,
-                                                           std::size_t most_tokens) const {
+                                                           std::size_t most_tokens,
+                                                           bool add_ends) const {
   struct Stretch {
     std::size_t end;
     bool is_template;
@@ -166,10 +179,12 @@ absl::StatusOr<std::vector<Token>> Tokenizer::EncodePrompt(std::span<const TextP
     return vocabulary_->MatchSpecial(rest.substr(0, left), Specials::kAll);
   };
   const std::size_t with_spare = std::max(most_tokens, most_tokens + 1);
-  NYBBLE_ASSIGN_OR_RETURN(std::vector<Token> tokens,
-                          EncodeAround(text, {.most_tokens = with_spare}, match));
-  if (adds_bos_ && tokens.size() > 1 && tokens[0] == tokens[1]) tokens.erase(tokens.begin());
-  if (tokens.empty() && bos_) tokens = {*bos_};
+  NYBBLE_ASSIGN_OR_RETURN(
+      std::vector<Token> tokens,
+      EncodeAround(text, {.add_ends = add_ends, .most_tokens = with_spare}, match));
+  if (add_ends && adds_bos_ && tokens.size() > 1 && tokens[0] == tokens[1])
+    tokens.erase(tokens.begin());
+  if (add_ends && tokens.empty() && bos_) tokens = {*bos_};
   tokens.resize(std::min(tokens.size(), most_tokens));
   return tokens;
 }
@@ -222,5 +237,19 @@ std::string Tokenizer::Decode(Token token) const {
 }
 
 bool Tokenizer::IsEnd(Token token) const { return std::ranges::find(ends_, token) != ends_.end(); }
+
+std::string Tokenizer::Spelling(Token token) const {
+  return token >= 0 && token < size() ? vocabulary_->spelling(token) : "";
+}
+
+std::string_view Tokenizer::chat_template(std::string_view name) const {
+  const auto found = chat_templates_.find(name);
+  return found != chat_templates_.end() ? found->second : std::string_view();
+}
+
+bool Tokenizer::IsSpecial(Token token) const {
+  const std::string spelling = Spelling(token);
+  return FindSpecial(spelling) && !vocabulary_->Find(spelling);
+}
 
 }  // namespace nybble::models

@@ -2,7 +2,9 @@
 #define NYBBLE_MODELS_TEXT_TOKENIZER_H_
 
 #include <cstddef>
+#include <functional>
 #include <limits>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -43,7 +45,8 @@ class Tokenizer {
   // not doubled where that spells it, and it stands for an empty text.
   absl::StatusOr<std::vector<Token>> EncodePrompt(
       std::span<const TextPiece> pieces,
-      std::size_t most_tokens = std::numeric_limits<std::size_t>::max()) const;
+      std::size_t most_tokens = std::numeric_limits<std::size_t>::max(),
+      bool add_ends = true) const;
   // The token's bytes, which may end inside a character. A control token has none, unless it parts
   // the messages of a reply. Nor does an id past the vocabulary, since models pad theirs.
   std::string Decode(Token token) const;
@@ -53,6 +56,13 @@ class Tokenizer {
   bool adds_bos() const { return adds_bos_; }
   // Whether the token ends a text or a turn.
   bool IsEnd(Token token) const;
+  std::optional<Token> eos() const { return eos_; }
+  // Empty for an id past the vocabulary.
+  std::string Spelling(Token token) const;
+  // Whether only a template's text can spell it.
+  bool IsSpecial(Token token) const;
+  // The usual one has no name. Empty if there is none.
+  std::string_view chat_template(std::string_view name = {}) const;
 
  private:
   // `match` gives the special token that the rest of the text starts with, and is called in order.
@@ -68,6 +78,7 @@ class Tokenizer {
   Normalizer normalizer_;
   std::optional<Token> bos_;
   std::optional<Token> eos_;
+  std::map<std::string, std::string, std::less<>> chat_templates_;
   std::vector<Token> ends_;
   std::vector<Token> shown_;  // Control tokens that decode to their spelling.
   bool adds_bos_ = false;

@@ -8,7 +8,9 @@
 #include <memory>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/whole_file.h"
@@ -38,6 +40,15 @@ const char* NameOf(Finish finish) {
 bool HasPipedInput() {
   struct stat input = {};
   return fstat(STDIN_FILENO, &input) == 0 && (S_ISFIFO(input.st_mode) || S_ISREG(input.st_mode));
+}
+
+// Templates part their turns with special tokens, or in the oldest models with a plain [INST].
+bool IgnoresTemplate(const models::Tokenizer& tokenizer, std::span<const Token> prompt,
+                     std::string_view text) {
+  if (tokenizer.chat_template().empty() || text.find("[INST]") != std::string_view::npos)
+    return false;
+  return std::ranges::none_of(
+      prompt, [&](Token token) { return token != tokenizer.bos() && tokenizer.IsSpecial(token); });
 }
 
 class Generate final : public Command {
@@ -76,6 +87,9 @@ class Generate final : public Command {
     const std::int64_t context = context_.value_or(model.checkpoint.config.trained_context);
     RemarkOnContext(model, context);
     NYBBLE_ASSIGN_OR_RETURN(request.prompt, Encode(*model.tokenizer, context));
+    if (!json_ && IgnoresTemplate(*model.tokenizer, request.prompt, prompt_)) {
+      Remark("the prompt does not use this model's chat template; to talk to it, use nybble chat");
+    }
     // The last token is never read, so it needs no room.
     const std::int64_t room = context - std::ssize(request.prompt) + 1;
     request.most_tokens = tokens_.value_or(std::min(kDefaultTokens, room));

@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <variant>
 
+#include "absl/strings/str_format.h"
 #include "nybble/version.h"
 #include "tools/cli/command.h"
 #include "tools/cli/output.h"
@@ -55,12 +56,22 @@ int Main(int argc, char** argv) {
     subcommand->callback([&chosen, &command] { chosen = command.get(); });
     for (const Argument& argument : usage.arguments) AddArgument(argument, *subcommand);
   }
+  // The Python package's `nybble` takes these for itself, and hands all others to this program.
+  const CLI::App* in_python[] = {
+      parser.add_subcommand("chat", "Talk to a model (needs Python)")->prefix_command(),
+      parser.add_subcommand("serve", "Serve OpenAI's API (needs Python)")->prefix_command()};
   try {
     parser.parse(argc, argv);
   } catch (const CLI::Success& help) {
     return parser.exit(help);
   } catch (const CLI::ParseError& error) {
     return Fail(kBadUsage, std::string(error.what()) + " (see --help)");
+  }
+  for (const CLI::App* subcommand : in_python) {
+    if (!subcommand->parsed()) continue;
+    return Fail(kFailure, absl::StrFormat("%1$s is in the Python package: use tools/run %1$s, or "
+                                          "pip install '.[serve]'",
+                                          subcommand->get_name()));
   }
   if (chosen == nullptr) {
     std::cerr << parser.help();

@@ -55,6 +55,13 @@ need_python_tool() {
   install_with_pip "$1>=$2"
 }
 
+# What a build of the Python package needs.
+need_python_headers() {
+  need python3-venv python3 -c 'import ensurepip'
+  need python3-dev has_header "$(python3 -c 'import sysconfig as s; print(s.get_path("include"))')/Python.h"
+  install_missing_packages
+}
+
 install_build_tools() {
   need g++ command -v "${CXX:-g++}"
   need ninja-build command -v ninja

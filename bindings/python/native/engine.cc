@@ -1,8 +1,11 @@
 // Language models and engines. Options and requests arrive as the package's dataclasses.
 
 #include <nanobind/stl/map.h>
+#include <sys/eventfd.h>
 
 #include <cstring>
+#include <map>
+#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -65,6 +68,7 @@ RequestId Submit(Engine& engine, nb::handle given, nb::handle mask) {
   Read(given, "likeliest", request.likeliest);
   Read(given, "logits", request.logits);
   Read(given, "predict_from", request.predict_from);
+  Read(given, "spelled", request.spelled);
   if (!mask.is_none()) request.mask = MaskOf(mask);
   return Check(engine.Submit(std::move(request)));
 }
@@ -79,6 +83,14 @@ nb::tuple TupleOf(const Prediction& prediction) {
       nb::bytes(prediction.logits.data(), prediction.logits.size() * sizeof(float)));
 }
 
+nb::tuple TupleOf(const Output& output) {
+  nb::list predictions;
+  for (const Prediction& prediction : output.predictions) predictions.append(TupleOf(prediction));
+  return nb::make_tuple(output.id, output.tokens, ToPython(output.text), predictions,
+                        output.read_tokens, output.reused_tokens, static_cast<int>(output.finish),
+                        output.status.ok() ? nb::none() : ExceptionFor(output.status));
+}
+
 nb::list Step(Engine& engine) {
   std::vector<Output> outputs;
   {
@@ -86,24 +98,57 @@ nb::list Step(Engine& engine) {
     outputs = Check(engine.Step());
   }
   nb::list tuples;
-  for (const Output& output : outputs) {
-    nb::list predictions;
-    for (const Prediction& prediction : output.predictions) predictions.append(TupleOf(prediction));
-    tuples.append(nb::make_tuple(output.id, output.tokens, ToPython(output.text), predictions,
-                                 output.read_tokens, output.reused_tokens,
-                                 static_cast<int>(output.finish),
-                                 output.status.ok() ? nb::none() : ExceptionFor(output.status)));
-  }
+  for (const Output& output : outputs) tuples.append(TupleOf(output));
   return tuples;
 }
 
+// Carries outputs from a thread that steps to an event loop. That thread needs no GIL between
+// steps, so a busy loop never keeps the device waiting: it finds each request's outputs joined.
+class Mailbox {
+ public:
+  // Steps until the engine is idle. `doorbell` is an eventfd, which it writes when there is mail.
+  void Fill(Engine& engine, int doorbell) {
+    while (!engine.IsIdle()) {
+      std::vector<Output> stepped = Check(engine.Step());
+      const std::lock_guard lock(mutex_);
+      if (outputs_.empty()) eventfd_write(doorbell, 1);
+      for (Output& output : stepped) {
+        Output& joined = outputs_[output.id];
+        joined.Append(std::move(output));
+      }
+    }
+  }
+
+  nb::list Take() {
+    std::unique_lock lock(mutex_);
+    const std::map<RequestId, Output> outputs = std::exchange(outputs_, {});
+    lock.unlock();
+    nb::list tuples;
+    for (const auto& [id, output] : outputs) tuples.append(TupleOf(output));
+    return tuples;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<RequestId, Output> outputs_;
+};
+
+// With `exactly_up_to` it adds no token, and gives at most that many.
 std::vector<Token> Tokenize(const LanguageModel& model,
-                            const std::vector<std::tuple<nb::str, bool>>& given) {
+                            const std::vector<std::tuple<nb::str, bool>>& given,
+                            std::optional<std::size_t> exactly_up_to) {
   std::vector<TextPiece> pieces;
   pieces.reserve(given.size());
   for (const auto& [text, is_template] : given) pieces.push_back({FromPython(text), is_template});
   const nb::gil_scoped_release released;
-  return Check(model.Tokenize(pieces));
+  return Check(exactly_up_to ? model.TokenizeExactly(pieces, *exactly_up_to)
+                             : model.Tokenize(pieces));
+}
+
+nb::tuple DescribeToken(const LanguageModel& model, Token token) {
+  const TokenInfo info = Check(model.Describe(token));
+  return nb::make_tuple(ToPython(info.spelling), nb::bytes(info.bytes.data(), info.bytes.size()),
+                        info.is_special, info.is_end);
 }
 
 Engine CreateEngine(const LanguageModel& model, std::int64_t context, std::int64_t sequences,
@@ -127,7 +172,14 @@ void DefineEngines(nb::module_& module) {
   nb::class_<LanguageModel>(module, "LanguageModel")
       .def("vocabulary_size", &LanguageModel::vocabulary_size)
       .def("trained_context", &LanguageModel::trained_context)
-      .def("tokenize", Tokenize)
+      .def("bos", &LanguageModel::bos)
+      .def("eos", &LanguageModel::eos)
+      .def("describe", DescribeToken)
+      .def("chat_template",
+           [](const LanguageModel& model, const std::string& name) {
+             return ToPython(model.chat_template(name));
+           })
+      .def("tokenize", Tokenize, nb::arg(), nb::arg().none())
       .def("detokenize", [](const LanguageModel& model, const std::vector<Token>& tokens) {
         return ToPython(Check(model.Detokenize(tokens)));
       });
@@ -150,6 +202,11 @@ void DefineEngines(nb::module_& module) {
       .def("cancel", &Engine::Cancel)
       .def("step", Step);
   module.def("create_engine", CreateEngine, WithoutGil());
+
+  nb::class_<Mailbox>(module, "Mailbox")
+      .def(nb::init<>())
+      .def("fill", &Mailbox::Fill, WithoutGil())
+      .def("take", &Mailbox::Take);
 }
 
 }  // namespace nybble::python

@@ -16,6 +16,7 @@ from nybble._backend import (
     create_backend,
     list_backends,
 )
+from nybble._chat.reader import Reply, ToolCall
 from nybble._engine import Engine, EngineUsage
 from nybble._errors import (
     CancelledError,
@@ -57,11 +58,13 @@ __all__ = [
     "NotFoundError",
     "Output",
     "Prediction",
+    "Reply",
     "Request",
     "ResourceExhaustedError",
     "Stream",
     "Template",
     "TensorInfo",
+    "ToolCall",
     "UnavailableError",
     "UnimplementedError",
     "Weights",

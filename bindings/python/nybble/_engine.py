@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import threading
 from collections.abc import Generator
-from typing import Literal, get_args
+from typing import Any, Literal, Protocol, get_args
 
 import numpy as np
 
 from nybble import _core
 from nybble._arrays import DTYPES, FLOAT_DTYPES
+from nybble._chat.reader import Reader, Reply
+from nybble._chat.template import Objects
 from nybble._errors import index_of
 from nybble._language_model import LanguageModel
-from nybble._request import Finish, Mask, Output, Prediction, Request
+from nybble._request import Finish, Mask, Output, Prediction, Request, joined
 from nybble._stream import number_of
 from nybble.ops import Precision
 
@@ -29,11 +32,17 @@ class EngineUsage:
     preemptions: int  # How often a request has had to give its pages up.
 
 
+class _Outputs(Protocol):
+    """Where a request's outputs go."""
+
+    def append(self, output: Output, /) -> None: ...
+
+
 @dataclasses.dataclass
 class _Pending:
     """A request that has not had its last output. The native engine calls it as the mask."""
 
-    outputs: collections.deque[Output]  # Where they go.
+    outputs: _Outputs
     mask: Mask | None
     raised: BaseException | None = None
 
@@ -148,15 +157,33 @@ class Engine:
 
     def generate(self, request: Request) -> Output:
         """All of `stream`'s outputs as one."""
-        parts = list(self.stream(request))
-        return dataclasses.replace(
-            parts[-1],
-            tokens=[token for part in parts for token in part.tokens],
-            text="".join(part.text for part in parts),
-            predictions=[each for part in parts for each in part.predictions],
-        )
+        return joined(list(self.stream(request)))
 
-    def _submit(self, request: Request, outputs: collections.deque[Output]) -> int:
+    def chat(self, messages: Objects, **options: Any) -> Reply:
+        """The model's next turn, after messages in OpenAI's form.
+
+        The options are the fields of `Request`, and these:
+
+        - `tools`, `tool_choice` and `parallel_tool_calls`, as OpenAI has them.
+        - `schema`, a JSON schema that the answer must meet.
+        - `variables` for the template, such as {"enable_thinking": False}.
+        """
+        request, reader = self._start_chat(messages, options)
+        return reader.read(self.generate(request))
+
+    def stream_chat(self, messages: Objects, **options: Any) -> Generator[Reply, None, None]:
+        """The same, part by part. Leaving early cancels it."""
+        request, reader = self._start_chat(messages, options)
+        with contextlib.closing(self.stream(request)) as outputs:
+            yield from map(reader.read, outputs)
+
+    def _start_chat(self, messages: Objects, options: dict[str, Any]) -> tuple[Request, Reader]:
+        names = options.keys() & {field.name for field in dataclasses.fields(Request)}
+        fields = {name: options.pop(name) for name in names}
+        turn = self.model._template.turn(messages, self.context, **options)
+        return turn.request(**fields), turn.reader()
+
+    def _submit(self, request: Request, outputs: _Outputs) -> int:
         prompt, stop = request.prompt, request.stop
         if isinstance(prompt, bytes):
             raise TypeError("prompt must be a str or tokens, not bytes")
@@ -173,7 +200,9 @@ class Engine:
         return id
 
     def _advance(self) -> None:
-        stepped = self._native.step()
+        self._deliver(self._native.step())
+
+    def _deliver(self, stepped: list[_core._Output]) -> None:
         with self._lock:
             for id, tokens, text, predicted, read, reused, finish, error in stepped:
                 pending = self._pending.pop(id) if finish else self._pending[id]

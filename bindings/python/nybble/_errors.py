@@ -16,6 +16,22 @@ class InvalidArgumentError(Error, ValueError):
     """The call is wrong."""
 
 
+class ParameterError(InvalidArgumentError):
+    """The InvalidArgumentError of one parameter of a chat, which a server must name."""
+
+    def __init__(self, parameter: str, reason: str, code: str | None = None) -> None:
+        super().__init__(parameter, reason, code)
+        self.parameter, self.reason, self.code = parameter, reason, code
+
+    def __str__(self) -> str:
+        return f"{self.parameter}: {self.reason}"
+
+    @classmethod
+    def too_long(cls, parameter: str, context: int) -> "ParameterError":
+        reason = f"the prompt has more than the {context} tokens that the context holds"
+        return cls(parameter, reason, "context_length_exceeded")
+
+
 class NotFoundError(Error, LookupError):
     """No such tensor, file or backend."""
 

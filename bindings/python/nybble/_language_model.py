@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from nybble import _core
 from nybble._backend import Backend
-from nybble._errors import finding_a_file
+from nybble._chat.reader import Reply
+from nybble._chat.template import ChatTemplate, Objects
+from nybble._errors import FailedPreconditionError, finding_a_file
+from nybble._vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from nybble._engine import Engine
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,12 +30,19 @@ class Template:
 class LanguageModel:
     """A GGUF file's weights on a backend. Any number of threads and engines may use it.
 
-    `splitting_rule` is for a file whose tokenizer names none, or the wrong one.
+    `splitting_rule` is for a file whose tokenizer names none, or the wrong one. `chat_template` is
+    the text of one in Jinja, to use in place of the file's.
     """
 
     def __init__(
-        self, backend: Backend, path: str | os.PathLike[str], *, splitting_rule: str = ""
+        self,
+        backend: Backend,
+        path: str | os.PathLike[str],
+        *,
+        splitting_rule: str = "",
+        chat_template: str | None = None,
     ) -> None:
+        self._given_template = chat_template
         with finding_a_file():
             self._native = _core.load_language_model(
                 backend._native, os.fsencode(path), splitting_rule
@@ -44,9 +60,39 @@ class LanguageModel:
         """A prompt's tokens, with the one that the model starts a text with."""
         pieces = [text] if isinstance(text, (str, Template)) else text
         return self._native.tokenize(
-            [(each.text, True) if isinstance(each, Template) else (each, False) for each in pieces]
+            [(each.text, True) if isinstance(each, Template) else (each, False) for each in pieces],
+            None,
         )
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         """Control tokens have no text."""
         return self._native.detokenize(tokens)
+
+    def chat(self, messages: Objects, **options: Any) -> Reply:
+        """`Engine.chat`, on an engine for one sequence that the first call makes."""
+        return self._engine.chat(messages, **options)
+
+    def chat_prompt(
+        self, messages: Objects, tools: Objects | None = None, **variables: Any
+    ) -> list[int]:
+        """The tokens that `chat` starts from. Whatever the arguments hold stays text."""
+        return self._template.prompt(messages, tools, variables)
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._native)
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        if self._given_template is not None:
+            return ChatTemplate(self._vocabulary, self._given_template, None)
+        if not (text := self._native.chat_template("")):
+            raise FailedPreconditionError("the model has no chat template, and none was given")
+        return ChatTemplate(self._vocabulary, text, self._native.chat_template("tool_use"))
+
+    @functools.cached_property
+    def _engine(self) -> Engine:
+        from nybble._engine import Engine
+
+        # With a copy there is no cycle of references, so the device's memory is freed promptly.
+        return Engine(copy.copy(self), sequences=1)

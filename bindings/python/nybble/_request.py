@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -46,6 +46,8 @@ class Request:
     logits: bool = False
     predict_from: int | None = None  # Asks for one of each of the prompt's tokens from here on.
 
+    spelled: Sequence[int] = ()  # Control tokens that appear in the text as they are spelled.
+
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
@@ -70,3 +72,15 @@ class Output:
     reused_tokens: int  # Those among them that were in the cache already.
     finish: Finish | None
     error: BaseException | None  # If it was cancelled or failed.
+
+
+def joined(parts: Sequence[Output]) -> Output:
+    """One request's outputs as one."""
+    if len(parts) == 1:
+        return parts[0]
+    return replace(
+        parts[-1],
+        tokens=[token for part in parts for token in part.tokens],
+        text="".join(part.text for part in parts),
+        predictions=[each for part in parts for each in part.predictions],
+    )

@@ -4,9 +4,11 @@
 #ifndef NYBBLE_MODELS_H_
 #define NYBBLE_MODELS_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -47,8 +49,18 @@ class NYBBLE_API LanguageModel {
   // A prompt's tokens, with the one that the model starts a text with. The first takes plain text.
   absl::StatusOr<std::vector<Token>> Tokenize(std::string_view text) const;
   absl::StatusOr<std::vector<Token>> Tokenize(std::span<const TextPiece> pieces) const;
+  // Adds no token at either end, as a chat template needs. It stops once it has `most_tokens`.
+  absl::StatusOr<std::vector<Token>> TokenizeExactly(std::span<const TextPiece> pieces,
+                                                     std::size_t most_tokens) const;
   // Valid UTF-8. Control tokens have no text.
   absl::StatusOr<std::string> Detokenize(std::span<const Token> tokens) const;
+
+  absl::StatusOr<TokenInfo> Describe(Token token) const;
+  // The tokens that the file names for the start and the end of a text.
+  std::optional<Token> bos() const;
+  std::optional<Token> eos() const;
+  // The file's template in Jinja, or its further one of that name. Empty if it has none.
+  std::string_view chat_template(std::string_view name = {}) const;
 
  private:
   friend class Engine;

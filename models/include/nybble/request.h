@@ -57,6 +57,9 @@ struct Request {
   bool logits = false;
   // Asks for one of each of the prompt's tokens from this position on. The first has none.
   std::optional<std::int64_t> predict_from = {};
+
+  // Control tokens that appear in the text as they are spelled, such as the mark of a tool call.
+  std::vector<Token> spelled = {};
 };
 
 // Log probabilities are the model's own, before anything in `Sampling`.

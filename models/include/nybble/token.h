@@ -16,6 +16,14 @@ struct TextPiece {
   bool is_template = false;
 };
 
+// What a grammar or a chat template needs to know of a token.
+struct TokenInfo {
+  std::string spelling = {};  // As the file has it.
+  std::string bytes = {};     // What it adds to an output's text, which may be part of a character.
+  bool is_special = false;    // Only a template's text can spell it.
+  bool is_end = false;        // It ends a text or a turn.
+};
+
 }  // namespace nybble
 
 #endif  // NYBBLE_TOKEN_H_

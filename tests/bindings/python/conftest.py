@@ -8,7 +8,7 @@ import pytest
 import nybble
 import nybble.testing
 
-pytest.register_assert_rewrite("support", "tiny_models")
+pytest.register_assert_rewrite("chat_models", "support", "tiny_models")
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 

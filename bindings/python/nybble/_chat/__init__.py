@@ -1,0 +1,1 @@
+"""Conversations: messages to a prompt, and a model's text to a reply."""

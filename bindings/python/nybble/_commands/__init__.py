@@ -1,0 +1,1 @@
+"""The subcommands that are written in Python."""
