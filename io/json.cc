@@ -170,4 +170,11 @@ absl::StatusOr<Metadata::Entries> ReadJsonEntries(const std::string& path) {
   return entries;
 }
 
+absl::StatusOr<Metadata> ReadJsonMetadata(std::string_view path) {
+  return CatchOutOfMemory([&]() -> absl::StatusOr<Metadata> {
+    NYBBLE_ASSIGN_OR_RETURN(Metadata::Entries entries, ReadJsonEntries(std::string(path)));
+    return Metadata(std::move(entries));
+  });
+}
+
 }  // namespace nybble

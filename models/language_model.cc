@@ -3,17 +3,36 @@
 #include <utility>
 
 #include "base/status.h"
+#include "models/checkpoints/adapter.h"
+#include "models/checkpoints/folder.h"
+#include "models/text/tokenizer_files.h"
 #include "models/text/utf8_stream.h"
 #include "nybble/model_file.h"
 
 namespace nybble {
 namespace models {
 
-absl::StatusOr<OpenModel> OpenModel::Open(std::string_view path, std::string_view splitting_rule) {
+namespace {
+
+absl::StatusOr<Tokenizer> ReadTokenizerOf(const ModelFile& file, std::string_view splitting_rule) {
+  if (file.container() == "GGUF") return Tokenizer::Read(file.metadata(), splitting_rule);
+  if (!splitting_rule.empty()) {
+    return InvalidArgument(
+        "a folder takes no splitting rule, since its tokenizer.json has its own");
+  }
+  NYBBLE_ASSIGN_OR_RETURN(const TokenizerFiles files, TokenizerFiles::Read(FolderOf(file)));
+  return WithContext("tokenizer.json", Tokenizer::Read(files.metadata, files.pipeline));
+}
+
+}  // namespace
+
+absl::StatusOr<OpenModel> OpenModel::Open(std::string_view path,
+                                          const LanguageModelOptions& options) {
   NYBBLE_ASSIGN_OR_RETURN(const ModelFile file, ModelFile::Open(path));
   NYBBLE_ASSIGN_OR_RETURN(Checkpoint checkpoint, WithContext(path, ReadCheckpoint(file)));
+  if (!options.lora.empty()) NYBBLE_RETURN_IF_ERROR(AddAdapter(options.lora, checkpoint));
   NYBBLE_ASSIGN_OR_RETURN(Tokenizer tokenizer,
-                          WithContext(path, Tokenizer::Read(file.metadata(), splitting_rule)));
+                          WithContext(path, ReadTokenizerOf(file, options.splitting_rule)));
   return OpenModel{std::move(checkpoint), std::make_shared<Tokenizer>(std::move(tokenizer))};
 }
 
@@ -29,7 +48,7 @@ absl::StatusOr<LanguageModel> OpenModel::Load(ComputeBackend& backend,
 absl::StatusOr<LanguageModel> LanguageModel::Load(ComputeBackend& backend, std::string_view path,
                                                   const LanguageModelOptions& options) {
   return CatchOutOfMemory([&]() -> absl::StatusOr<LanguageModel> {
-    NYBBLE_ASSIGN_OR_RETURN(const auto open, models::OpenModel::Open(path, options.splitting_rule));
+    NYBBLE_ASSIGN_OR_RETURN(const auto open, models::OpenModel::Open(path, options));
     return open.Load(backend, options.progress);
   });
 }

@@ -8,8 +8,8 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "models/architectures/checkpoint.h"
-#include "models/architectures/model.h"
+#include "models/blocks/model.h"
+#include "models/checkpoints/checkpoint.h"
 #include "models/text/tokenizer.h"
 #include "nybble/models.h"
 
@@ -27,7 +27,7 @@ namespace models {
 // A file's headers, which are enough to refuse it before any weights are read.
 struct OpenModel {
   // FailedPrecondition if it needs a splitting rule.
-  static absl::StatusOr<OpenModel> Open(std::string_view path, std::string_view splitting_rule);
+  static absl::StatusOr<OpenModel> Open(std::string_view path, const LanguageModelOptions& options);
 
   absl::StatusOr<LanguageModel> Load(ComputeBackend& backend,
                                      const ProgressFunction& progress) const;

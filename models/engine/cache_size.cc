@@ -5,7 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/status.h"
-#include "models/architectures/kv_cache.h"
+#include "models/blocks/kv_cache.h"
 #include "nybble/extensions.h"
 
 namespace nybble::models {

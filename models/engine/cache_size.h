@@ -2,7 +2,7 @@
 #define NYBBLE_MODELS_ENGINE_CACHE_SIZE_H_
 
 #include "absl/status/statusor.h"
-#include "models/architectures/config.h"
+#include "models/checkpoints/config.h"
 #include "nybble/models.h"
 
 namespace nybble::models {

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "models/architectures/kv_cache.h"
+#include "models/blocks/kv_cache.h"
 #include "nybble/token.h"
 
 namespace nybble::models {

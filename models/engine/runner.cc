@@ -43,7 +43,7 @@ absl::StatusOr<Runner> Runner::Create(ComputeBackend& backend, const Model& mode
   const std::int64_t sequence_words = 2 + CeilDiv(options.context, kPageTokens);
   NYBBLE_RETURN_IF_ERROR(runner.inputs_.Reset(
       backend,
-      options.batch * (2 + SampleSettings::kWords) + options.sequences * sequence_words + 1));
+      options.batch * (3 + SampleSettings::kWords) + options.sequences * sequence_words + 1));
   NYBBLE_ASSIGN_OR_RETURN(
       runner.cache_, WithContext(absl::StrFormat("the cache for %d tokens", options.cache_tokens),
                                  KvCache::Create(backend, model.config, options.cache_type,
@@ -103,6 +103,10 @@ absl::StatusOr<Pass> Runner::Stage(const Shape& shape, std::span<const Chunk> ch
   const Staging::Place offsets = inputs_.Add(1, shape.sequences + 1);
   const Staging::Place lengths = inputs_.Add(1, shape.sequences);
   const Staging::Place settings = inputs_.Add(shape.draws, SampleSettings::kWords);
+  // Contexts that are too short for it to matter have graphs without it.
+  const std::optional<QueryTemperature>& temperature = model_->config.temperature;
+  const bool scales_queries = temperature && shape.pages * kPageTokens > temperature->span;
+  const Staging::Place scales = inputs_.Add(scales_queries ? shape.tokens : 0, 1);
   // The table is last and transposed, so that only as much is sent as the longest context needs.
   const std::int64_t used_pages = PagesOf(std::ranges::max(chunks, {}, PagesOf));
   const Staging::Place pages = inputs_.Add(used_pages, shape.sequences);
@@ -132,6 +136,10 @@ absl::StatusOr<Pass> Runner::Stage(const Shape& shape, std::span<const Chunk> ch
   std::ranges::fill(offsets.words.subspan(chunks.size()), row);
   std::ranges::fill(lengths.words.subspan(chunks.size()), 0);
   if (shape.has_graph) wanted_ = {{0, shape.tokens}};
+  for (std::size_t i = 0; i < scales.words.size(); ++i) {
+    scales.words[i] = std::bit_cast<std::int32_t>(temperature->At(positions.words[i]));
+  }
+  const TensorView scales_view = {scales.view.data, DType::kF32, shape.tokens, 1};
 
   NYBBLE_RETURN_IF_ERROR(sampler_.Stage(stream_, draws, settings));
   NYBBLE_RETURN_IF_ERROR(inputs_.Send(stream_));
@@ -143,7 +151,9 @@ absl::StatusOr<Pass> Runner::Stage(const Shape& shape, std::span<const Chunk> ch
               .offsets = offsets.view,
               .lengths = lengths.view,
               .pages = pages.view.Rows(0, shape.pages).Transposed(),
-              .longest = static_cast<int>(shape.longest)};
+              .longest = static_cast<int>(shape.longest),
+              .context = options_.context,
+              .query_scales = scales_queries ? std::optional(scales_view) : std::nullopt};
 }
 
 absl::Status Runner::Queue(std::span<const Chunk> chunks, std::span<Draw> draws) {
@@ -157,15 +167,21 @@ absl::Status Runner::Queue(std::span<const Chunk> chunks, std::span<Draw> draws)
   NYBBLE_ASSIGN_OR_RETURN(const Pass pass, Stage(shape, chunks, draws));
   if (shape.has_graph) {
     NYBBLE_RETURN_IF_ERROR(QueueDecoding(shape, pass, logits(shape.draws)));
-    return sampler_.Queue(stream_, draws, 0, logits(std::ssize(draws)));
+    return QueueDraws(draws, 0, logits(std::ssize(draws)));
   }
   NYBBLE_ASSIGN_OR_RETURN(const TensorView states, decoder_.RunLayers(stream_, *cache_, pass));
   for (std::int64_t first = 0; first < shape.draws; first += at_once) {
     const std::int64_t rows = std::min(at_once, shape.draws - first);
     NYBBLE_RETURN_IF_ERROR(decoder_.RunOutput(stream_, states.Rows(first, rows), logits(rows)));
-    NYBBLE_RETURN_IF_ERROR(sampler_.Queue(stream_, draws, first, logits(rows)));
+    NYBBLE_RETURN_IF_ERROR(QueueDraws(draws, first, logits(rows)));
   }
   return absl::OkStatus();
+}
+
+absl::Status Runner::QueueDraws(std::span<Draw> draws, std::int64_t first,
+                                const TensorView& logits) {
+  NYBBLE_RETURN_IF_ERROR(cap_.Queue(stream_, draws.subspan(first), logits));
+  return sampler_.Queue(stream_, draws, first, logits);
 }
 
 absl::Status Runner::QueueDecoding(const Shape& shape, const Pass& pass, const TensorView& logits) {

@@ -10,7 +10,8 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "models/architectures/decoder.h"
+#include "models/blocks/decoder.h"
+#include "models/engine/logit_cap.h"
 #include "models/engine/sampler.h"
 #include "models/engine/scheduler.h"
 #include "models/engine/staging.h"
@@ -50,6 +51,7 @@ class Runner {
         model_(&model),
         options_(options),
         decoder_(std::move(decoder)),
+        cap_(backend, model.config.logit_cap),
         sampler_(std::move(sampler)) {}
 
   Shape ShapeOf(std::span<const Chunk> chunks) const;
@@ -57,12 +59,15 @@ class Runner {
                              std::span<const Draw> draws);
   absl::Status Queue(std::span<const Chunk> chunks, std::span<Draw> draws);
   absl::Status QueueDecoding(const Shape& shape, const Pass& pass, const TensorView& logits);
+  // For as many draws from `first` on as there are rows of logits.
+  absl::Status QueueDraws(std::span<Draw> draws, std::int64_t first, const TensorView& logits);
   absl::Status ReserveLogits(std::int64_t rows);
 
   ComputeBackend* backend_;
   const Model* model_;
   EngineOptions options_;
   Decoder decoder_;
+  LogitCap cap_;
   Sampler sampler_;
   std::optional<KvCache> cache_;
   Staging inputs_;

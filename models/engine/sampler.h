@@ -6,7 +6,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "models/architectures/matrices.h"
+#include "models/blocks/matrices.h"
 #include "models/engine/draw.h"
 #include "models/engine/staging.h"
 

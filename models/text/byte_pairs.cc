@@ -34,6 +34,12 @@ class BytePairs final : public Encoding {
     }
   }
 
+  // A byte that the vocabulary lacks becomes `unknown`, or is gone before anything is merged.
+  void ReplaceMissingBytes(std::optional<Token> unknown) {
+    for (std::optional<Token>& token : byte_tokens_) token = token ? token : unknown;
+    merges_across_missing_ = true;
+  }
+
   Defaults defaults() const override { return {.add_bos = splitter_.is_like_llama3()}; }
 
   absl::Status Encode(std::string_view text, std::size_t enough,
@@ -70,7 +76,8 @@ class BytePairs final : public Encoding {
     std::vector<Symbol> symbols;
     symbols.reserve(piece.size());
     for (const char& byte : piece) {
-      symbols.push_back({{&byte, 1}, byte_tokens_[static_cast<std::uint8_t>(byte)]});
+      const std::optional<Token> token = byte_tokens_[static_cast<std::uint8_t>(byte)];
+      if (token || !merges_across_missing_) symbols.push_back({{&byte, 1}, token});
     }
     MergeSymbols(merges_, symbols);
     // Some vocabularies lack a few control characters, and their models were trained without them.
@@ -85,6 +92,7 @@ class BytePairs final : public Encoding {
   std::array<std::string, 256> spellings_;
   std::array<std::optional<Token>, 256> byte_tokens_;
   absl::flat_hash_map<std::string, char> bytes_;  // The inverse of `spellings_`.
+  bool merges_across_missing_ = false;
 };
 
 }  // namespace
@@ -103,6 +111,15 @@ absl::StatusOr<std::unique_ptr<Encoding>> ReadBytePairs(const Metadata& metadata
   NYBBLE_ASSIGN_OR_RETURN(Splitter splitter, Splitter::Create(rule));
   NYBBLE_ASSIGN_OR_RETURN(RankedMerges merges, RankedMerges::Read(metadata, vocabulary));
   return std::make_unique<BytePairs>(vocabulary, std::move(splitter), std::move(merges));
+}
+
+absl::StatusOr<std::unique_ptr<Encoding>> ReadJsonBytePairs(const Metadata& metadata,
+                                                            const Vocabulary& vocabulary,
+                                                            Splitter splitter) {
+  NYBBLE_ASSIGN_OR_RETURN(RankedMerges merges, RankedMerges::Read(metadata, vocabulary));
+  auto encoding = std::make_unique<BytePairs>(vocabulary, std::move(splitter), std::move(merges));
+  encoding->ReplaceMissingBytes(vocabulary.FindUnknown());
+  return encoding;
 }
 
 }  // namespace nybble::models

@@ -1,4 +1,4 @@
-// The ways in which GGUF's vocabularies spell plain text.
+// The ways in which vocabularies spell plain text.
 
 #ifndef NYBBLE_MODELS_TEXT_ENCODING_H_
 #define NYBBLE_MODELS_TEXT_ENCODING_H_
@@ -12,6 +12,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "models/text/splitter.h"
 #include "models/text/vocabulary.h"
 #include "nybble/metadata.h"
 #include "nybble/token.h"
@@ -47,6 +48,12 @@ absl::StatusOr<std::unique_ptr<Encoding>> ReadRankedPieces(const Metadata& metad
 absl::StatusOr<std::unique_ptr<Encoding>> ReadBytePairs(const Metadata& metadata,
                                                         const Vocabulary& vocabulary,
                                                         std::string_view splitting_rule);
+// The last two as the tokenizers package has them, for a tokenizer.json.
+absl::StatusOr<std::unique_ptr<Encoding>> ReadJsonPieces(const Metadata& metadata,
+                                                         const Vocabulary& vocabulary);
+absl::StatusOr<std::unique_ptr<Encoding>> ReadJsonBytePairs(const Metadata& metadata,
+                                                            const Vocabulary& vocabulary,
+                                                            Splitter splitter);
 
 }  // namespace nybble::models
 

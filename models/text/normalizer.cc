@@ -69,8 +69,8 @@ absl::StatusOr<Normalizer> Normalizer::Read(const Metadata& metadata, bool adds_
       return Unimplemented("it sets %s, which Nybble does not apply", key);
     }
   }
-  Normalizer normalizer;
-  NYBBLE_ASSIGN_OR_RETURN(normalizer.composes_,
+  NormalizerSteps steps;
+  NYBBLE_ASSIGN_OR_RETURN(steps.composes,
                           OrElse(metadata.Boolean("tokenizer.ggml.normalizer.nfc"), false));
 
   constexpr const char* kSchemeKey = "tokenizer.ggml.metaspace.prepend_scheme";
@@ -85,14 +85,17 @@ absl::StatusOr<Normalizer> Normalizer::Read(const Metadata& metadata, bool adds_
   }
   NYBBLE_ASSIGN_OR_RETURN(adds_space,
                           OrElse(metadata.Boolean("tokenizer.ggml.add_space_prefix"), adds_space));
-  normalizer.adds_first_space_ = adds_space && scheme != "never";
-  normalizer.adds_later_spaces_ = adds_space && scheme == "always";
-  return normalizer;
+  steps.adds_first_space = adds_space && scheme != "never";
+  steps.adds_later_spaces = adds_space && scheme == "always";
+  return Normalizer(steps);
 }
 
 absl::StatusOr<std::string> Normalizer::Normalize(std::string_view plain, bool is_first) const {
-  std::string text = (is_first ? adds_first_space_ : adds_later_spaces_) ? " " : "";
-  if (!composes_) return std::move(text.append(plain));
+  const bool is_spared =
+      steps_.spares_spaced_text && (plain.starts_with(' ') || plain.starts_with("\u2581"));
+  const bool adds_space = is_first ? steps_.adds_first_space : steps_.adds_later_spaces;
+  std::string text = adds_space && !is_spared ? " " : "";
+  if (!steps_.composes) return std::move(text.append(plain));
   const UErrorCode error = AppendComposed(plain, text);
   if (U_FAILURE(error)) return Unavailable("ICU cannot normalise the text: %s", u_errorName(error));
   return text;

@@ -9,9 +9,17 @@
 
 namespace nybble::models {
 
+struct NormalizerSteps {
+  bool adds_first_space = false;
+  bool adds_later_spaces = false;   // After a special token.
+  bool spares_spaced_text = false;  // A stretch that starts with a space gets no other.
+  bool composes = false;            // Text is brought to Unicode's form NFC.
+};
+
 // What is done to each stretch of text between special tokens, before it is encoded.
 class Normalizer {
  public:
+  explicit Normalizer(NormalizerSteps steps) : steps_(steps) {}
   // `adds_space` holds where the file does not say.
   static absl::StatusOr<Normalizer> Read(const Metadata& metadata, bool adds_space);
 
@@ -19,9 +27,7 @@ class Normalizer {
   absl::StatusOr<std::string> Normalize(std::string_view plain, bool is_first) const;
 
  private:
-  bool adds_first_space_ = false;
-  bool adds_later_spaces_ = false;
-  bool composes_ = false;  // Text is brought to Unicode's form NFC.
+  NormalizerSteps steps_;
 };
 
 }  // namespace nybble::models

@@ -1,5 +1,5 @@
 // SentencePiece's BPE: characters are joined by the scores of the tokens that they make or, in
-// Gemma 4's form of it, by a ranked list of merges.
+// Gemma 4 and in a tokenizer.json, by a ranked list of merges.
 //
 // It has no rule for splitting text. But nothing is joined across two characters that no token has
 // side by side, so cutting the text there into words changes no token.
@@ -25,12 +25,10 @@ constexpr const char* kSpace = "\u2581";
 
 class SentencePiece : public Encoding {
  public:
-  explicit SentencePiece(const Vocabulary& vocabulary) : vocabulary_(vocabulary) {
+  explicit SentencePiece(const Vocabulary& vocabulary)
+      : vocabulary_(vocabulary), unknown_(vocabulary.FindUnknown()) {
     for (int byte = 0; byte < std::ssize(byte_tokens_); ++byte) {
       byte_tokens_[byte] = vocabulary.Find(absl::StrFormat("<0x%02X>", byte));
-    }
-    for (Token token = 0; token < vocabulary.size() && !unknown_; ++token) {
-      if (vocabulary.type(token) == TokenType::kUnknown) unknown_ = token;
     }
     for (Token token = 0; token < vocabulary.size(); ++token) {
       std::optional<UChar32> previous;
@@ -126,14 +124,26 @@ class ScoredPieces final : public SentencePiece {
   std::vector<double> scores_;
 };
 
-class RankedPieces final : public SentencePiece {
+class RankedPieces : public SentencePiece {
  public:
   RankedPieces(const Vocabulary& vocabulary, RankedMerges merges)
       : SentencePiece(vocabulary), merges_(std::move(merges)) {}
 
   Defaults defaults() const override { return {.add_bos = true}; }
 
-  // A run of line feeds joins nothing around it, and stays whole if it is a token.
+ private:
+  std::optional<Merge> Join(const Symbol& left, const Symbol& right) const override {
+    return merges_(left, right);
+  }
+
+  RankedMerges merges_;
+};
+
+// A run of line feeds joins nothing around it, and stays whole if it is a token.
+class RankedLines final : public RankedPieces {
+ public:
+  using RankedPieces::RankedPieces;
+
   absl::Status Encode(std::string_view text, std::size_t enough,
                       std::vector<Token>& tokens) const override {
     while (!text.empty() && tokens.size() < enough) {
@@ -149,13 +159,6 @@ class RankedPieces final : public SentencePiece {
     }
     return absl::OkStatus();
   }
-
- private:
-  std::optional<Merge> Join(const Symbol& left, const Symbol& right) const override {
-    return merges_(left, right);
-  }
-
-  RankedMerges merges_;
 };
 
 absl::StatusOr<std::vector<double>> ReadScores(const Metadata& metadata, Token count) {
@@ -184,6 +187,12 @@ absl::StatusOr<std::unique_ptr<Encoding>> ReadSentencePiece(const Metadata& meta
 
 absl::StatusOr<std::unique_ptr<Encoding>> ReadRankedPieces(const Metadata& metadata,
                                                            const Vocabulary& vocabulary) {
+  NYBBLE_ASSIGN_OR_RETURN(RankedMerges merges, RankedMerges::Read(metadata, vocabulary));
+  return std::make_unique<RankedLines>(vocabulary, std::move(merges));
+}
+
+absl::StatusOr<std::unique_ptr<Encoding>> ReadJsonPieces(const Metadata& metadata,
+                                                         const Vocabulary& vocabulary) {
   NYBBLE_ASSIGN_OR_RETURN(RankedMerges merges, RankedMerges::Read(metadata, vocabulary));
   return std::make_unique<RankedPieces>(vocabulary, std::move(merges));
 }

@@ -69,6 +69,12 @@ inline constexpr std::string_view kEndSpellings[] = {"</s>",
 inline constexpr std::string_view kFrameSpellings[] = {"<|start|>", "<|channel|>", "<|constrain|>",
                                                        "<|message|>", "<|end|>"};
 
+// Gemma 4's tokenizer.json calls these special. They part its reasoning and its calls from its
+// answer, so they are shown, as they are from a GGUF file.
+inline constexpr std::string_view kShownSpellings[] = {
+    "<|channel>",       "<channel|>",       "<|tool_call>", "<tool_call|>",
+    "<|tool_response>", "<tool_response|>", "<|\"|>"};
+
 // Phi-3 drops the white space after every special token but these.
 inline constexpr std::string_view kSpaceKeepingSpellings[] = {"<unk>", "<s>", "<|endoftext|>"};
 

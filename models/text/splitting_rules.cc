@@ -30,22 +30,27 @@ std::string AnyOf(const std::vector<std::string>& alternatives) {
   return absl::StrJoin(alternatives, "|");
 }
 
+constexpr const char* kSymbols = R"( ?[^\s\p{L}\p{N}]+)";
+// A run of white space leaves its last character to the word after it.
+constexpr const char* kSpaces = R"(\s+(?!\S)|\s+)";
+constexpr const char* kContraction = "'(?:[stmd]|re|ve|ll)";
+
 }  // namespace
+
+std::string Gpt2Pattern() {
+  return AnyOf({kContraction, R"( ?\p{L}+)", R"( ?\p{N}+)", kSymbols, kSpaces});
+}
 
 std::vector<SplittingRule> SplittingRules() {
   const std::string digit = R"(\p{N})";
   const std::string digits = R"(\p{N}+)";
   const std::string few_digits = R"(\p{N}{1,3})";
   const std::string three_ascii_digits = "[0-9]{3}";
-  const std::string symbols = R"( ?[^\s\p{L}\p{N}]+)";
   const std::string line_end = R"([\r\n])";
-  // A run of white space leaves its last character to the word after it.
-  const std::string spaces = R"(\s+(?!\S)|\s+)";
-  const std::string lines_or_spaces = AnyOf({R"(\s*[\r\n]+)", spaces});
-  const std::string contraction = "'(?:[stmd]|re|ve|ll)";
-  const std::string any_case_contraction = absl::StrCat("(?i:", contraction, ")");
+  const std::string lines_or_spaces = AnyOf({R"(\s*[\r\n]+)", kSpaces});
+  const std::string any_case_contraction = absl::StrCat("(?i:", kContraction, ")");
 
-  const std::string gpt2 = AnyOf({contraction, R"( ?\p{L}+)", " ?" + digits, symbols, spaces});
+  const std::string gpt2 = Gpt2Pattern();
 
   // In later rules a word takes one space or symbol from before it.
   const std::string lead = R"([^\r\n\p{L}\p{N}]?)";
@@ -61,7 +66,7 @@ std::vector<SplittingRule> SplittingRules() {
   const auto cased = [&](const std::string& suffix, const std::string& number) {
     return AnyOf({absl::StrCat(lead, upper, "*", lower, "+", suffix),
                   absl::StrCat(lead, upper, "+", lower, "*", suffix), number,
-                  symbols + R"([\r\n/]*)", lines_or_spaces});
+                  absl::StrCat(kSymbols, R"([\r\n/]*)"), lines_or_spaces});
   };
 
   // From the Samaritan script to most of the Han characters, and Hangul.

@@ -60,6 +60,16 @@ std::string_view SkipWhiteSpace(std::string_view text) {
   return text;
 }
 
+// Without the white space at its end.
+std::string_view TrimWhiteSpace(std::string_view text) {
+  std::size_t kept = 0;
+  for (std::string_view rest = SkipWhiteSpace(text); !rest.empty(); rest = SkipWhiteSpace(rest)) {
+    rest.remove_prefix(FirstCharacter(rest).bytes);
+    kept = text.size() - rest.size();
+  }
+  return text.substr(0, kept);
+}
+
 }  // namespace
 
 absl::StatusOr<Tokenizer> Tokenizer::Read(const Metadata& metadata,
@@ -68,9 +78,8 @@ absl::StatusOr<Tokenizer> Tokenizer::Read(const Metadata& metadata,
   if (kind != "llama" && kind != "gemma4" && kind != "gpt2") {
     return Unimplemented("the tokenizer %s is not llama, gemma4 or gpt2", Quoted(kind));
   }
-  NYBBLE_ASSIGN_OR_RETURN(Vocabulary vocabulary, Vocabulary::Read(metadata));
   Tokenizer tokenizer;
-  tokenizer.vocabulary_ = std::make_unique<Vocabulary>(std::move(vocabulary));
+  NYBBLE_RETURN_IF_ERROR(tokenizer.ReadVocabulary(metadata));
   const Vocabulary& words = *tokenizer.vocabulary_;
   NYBBLE_ASSIGN_OR_RETURN(tokenizer.encoding_,
                           kind == "llama"    ? ReadSentencePiece(metadata, words)
@@ -79,9 +88,38 @@ absl::StatusOr<Tokenizer> Tokenizer::Read(const Metadata& metadata,
   NYBBLE_ASSIGN_OR_RETURN(tokenizer.normalizer_,
                           Normalizer::Read(metadata, tokenizer.encoding_->defaults().add_space));
   NYBBLE_RETURN_IF_ERROR(tokenizer.ReadSpecialTokens(metadata));
-  NYBBLE_RETURN_IF_ERROR(tokenizer.ReadEnds(metadata));
-  tokenizer.strips_after_specials_ = kind == "llama" && IsPhi3(metadata);
+  if (kind != "llama" || !IsPhi3(metadata)) return tokenizer;
+  for (Token token = 0; token < words.size(); ++token) {
+    if (std::ranges::count(kSpaceKeepingSpellings, words.spelling(token)) == 0) {
+      tokenizer.strip_after_.insert(token);
+    }
+  }
   return tokenizer;
+}
+
+absl::StatusOr<Tokenizer> Tokenizer::Read(const Metadata& metadata, const Pipeline& pipeline) {
+  Tokenizer tokenizer;
+  NYBBLE_RETURN_IF_ERROR(tokenizer.ReadVocabulary(metadata));
+  const Vocabulary& words = *tokenizer.vocabulary_;
+  NYBBLE_ASSIGN_OR_RETURN(Splitter splitter,
+                          Splitter::Create(pipeline.patterns, pipeline.takes_whole_pieces));
+  NYBBLE_ASSIGN_OR_RETURN(tokenizer.encoding_,
+                          pipeline.is_byte_level
+                              ? ReadJsonBytePairs(metadata, words, std::move(splitter))
+                              : ReadJsonPieces(metadata, words));
+  tokenizer.normalizer_ = Normalizer(pipeline.normalizer);
+  tokenizer.ends_ = pipeline.ends;
+  tokenizer.strip_before_ = {pipeline.strip_before.begin(), pipeline.strip_before.end()};
+  tokenizer.strip_after_ = {pipeline.strip_after.begin(), pipeline.strip_after.end()};
+  tokenizer.decodes_added_ = !pipeline.is_byte_level;
+  NYBBLE_RETURN_IF_ERROR(tokenizer.ReadSpecialTokens(metadata));
+  return tokenizer;
+}
+
+absl::Status Tokenizer::ReadVocabulary(const Metadata& metadata) {
+  NYBBLE_ASSIGN_OR_RETURN(Vocabulary vocabulary, Vocabulary::Read(metadata));
+  vocabulary_ = std::make_unique<Vocabulary>(std::move(vocabulary));
+  return absl::OkStatus();
 }
 
 std::optional<Token> Tokenizer::FindSpecial(std::string_view spelling) const {
@@ -109,7 +147,7 @@ absl::Status Tokenizer::ReadSpecialTokens(const Metadata& metadata) {
       if (const std::optional<Token> frame = FindSpecial(spelling)) shown_.push_back(*frame);
     }
   }
-  return absl::OkStatus();
+  return ReadEnds(metadata);
 }
 
 absl::Status Tokenizer::ReadEnds(const Metadata& metadata) {
@@ -187,18 +225,16 @@ absl::StatusOr<std::vector<Token>> Tokenizer::EncodeAround(
       special = match(text.substr(plain));
       if (special) break;
     }
-    if (plain != 0) {
-      NYBBLE_ASSIGN_OR_RETURN(const std::string stretch,
-                              normalizer_.Normalize(text.substr(0, plain), is_first));
+    std::string_view before = text.substr(0, plain);
+    if (special && strip_before_.contains(*special)) before = TrimWhiteSpace(before);
+    if (!before.empty()) {
+      NYBBLE_ASSIGN_OR_RETURN(const std::string stretch, normalizer_.Normalize(before, is_first));
       NYBBLE_RETURN_IF_ERROR(encoding_->Encode(stretch, options.most_tokens, tokens));
     }
     if (!special) break;
     tokens.push_back(*special);
-    const std::string& spelling = vocabulary_->spelling(*special);
-    text.remove_prefix(plain + spelling.size());
-    if (strips_after_specials_ && std::ranges::count(kSpaceKeepingSpellings, spelling) == 0) {
-      text = SkipWhiteSpace(text);
-    }
+    text.remove_prefix(plain + vocabulary_->spelling(*special).size());
+    if (strip_after_.contains(*special)) text = SkipWhiteSpace(text);
   }
   if (options.add_ends && adds_eos_) tokens.push_back(*eos_);
   tokens.resize(std::min(tokens.size(), options.most_tokens));
@@ -213,7 +249,7 @@ std::string Tokenizer::Decode(Token token) const {
     case TokenType::kNormal:
       return encoding_->Decode(spelling);
     case TokenType::kUserDefined:
-      return spelling;
+      return decodes_added_ ? encoding_->Decode(spelling) : spelling;
     case TokenType::kByte:
       return DecodeByte(spelling);
     default:

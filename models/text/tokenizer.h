@@ -10,11 +10,13 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "models/text/encoding.h"
 #include "models/text/normalizer.h"
+#include "models/text/pipeline.h"
 #include "models/text/vocabulary.h"
 #include "nybble/metadata.h"
 #include "nybble/token.h"
@@ -28,13 +30,15 @@ struct EncodeOptions {
   std::size_t most_tokens = std::numeric_limits<std::size_t>::max();
 };
 
-// Turns text into tokens and back, as a GGUF file's metadata describes.
+// Turns text into tokens and back, as a GGUF file's metadata or a tokenizer.json describes.
 class Tokenizer {
  public:
   // `splitting_rule` replaces the file's tokenizer.ggml.pre. FailedPrecondition if the tokenizer
   // needs one, and there is neither.
   static absl::StatusOr<Tokenizer> Read(const Metadata& metadata,
                                         std::string_view splitting_rule = {});
+  // The same for what `TokenizerFiles` has read.
+  static absl::StatusOr<Tokenizer> Read(const Metadata& metadata, const Pipeline& pipeline);
 
   // The text need not be valid UTF-8.
   absl::StatusOr<std::vector<Token>> Encode(std::string_view text,
@@ -59,20 +63,24 @@ class Tokenizer {
   absl::StatusOr<std::vector<Token>> EncodeAround(
       std::string_view text, const EncodeOptions& options,
       absl::FunctionRef<std::optional<Token>(std::string_view rest)> match) const;
+  absl::Status ReadVocabulary(const Metadata& metadata);
   absl::Status ReadSpecialTokens(const Metadata& metadata);
   absl::Status ReadEnds(const Metadata& metadata);
   std::optional<Token> FindSpecial(std::string_view spelling) const;
 
   std::unique_ptr<const Vocabulary> vocabulary_;  // On the heap, because `encoding_` borrows it.
   std::unique_ptr<const Encoding> encoding_;
-  Normalizer normalizer_;
+  Normalizer normalizer_ = Normalizer({});
   std::optional<Token> bos_;
   std::optional<Token> eos_;
   std::vector<Token> ends_;
   std::vector<Token> shown_;  // Control tokens that decode to their spelling.
   bool adds_bos_ = false;
   bool adds_eos_ = false;
-  bool strips_after_specials_ = false;  // White space there is dropped.
+  // Tokens that drop the white space on that side.
+  absl::flat_hash_set<Token> strip_before_;
+  absl::flat_hash_set<Token> strip_after_;
+  bool decodes_added_ = false;  // Added tokens spell a space as the encoding does.
 };
 
 }  // namespace nybble::models

@@ -73,6 +73,12 @@ std::optional<Token> Vocabulary::Find(std::string_view spelling) const {
   return found != tokens_.end() ? std::optional(found->second) : std::nullopt;
 }
 
+std::optional<Token> Vocabulary::FindUnknown() const {
+  const auto found = std::ranges::find(types_, TokenType::kUnknown);
+  if (found == types_.end()) return std::nullopt;
+  return static_cast<Token>(found - types_.begin());
+}
+
 std::optional<Token> Vocabulary::MatchSpecial(std::string_view text, Specials allowed) const {
   std::optional<Token> longest;
   if (text.empty() || !special_starts_[static_cast<std::uint8_t>(text.front())]) return longest;

@@ -43,6 +43,7 @@ class Vocabulary {
 
   // It never finds markup or a control token, so that no text is merged into one.
   std::optional<Token> Find(std::string_view spelling) const;
+  std::optional<Token> FindUnknown() const;
 
   // The longest token that `text` starts with, of those that are matched whole.
   std::optional<Token> MatchSpecial(std::string_view text, Specials allowed) const;

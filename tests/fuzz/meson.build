@@ -14,7 +14,7 @@ fuzz_build = {
 fuzzed_code = static_library('fuzzed', fuzzed_sources, kwargs: fuzz_build)
 
 fuzzers = []
-foreach name : ['gguf', 'json', 'npy', 'safetensors', 'tokenizer']
+foreach name : ['gguf', 'json', 'npy', 'safetensors', 'tokenizer', 'tokenizer_json']
   fuzzers += executable(
     name + '_fuzzer',
     name + '_fuzzer.cc',

@@ -12,6 +12,8 @@
 #include <string>
 #include <vector>
 
+#include "models/checkpoints/random_models.h"
+#include "models/checkpoints/sources.h"
 #include "models/language_model.h"
 #include "nybble/testing/random_weights.h"
 #include "tests/models/on_the_mock.h"
@@ -65,8 +67,8 @@ TEST_F(Llama, AKeyIsHonouredHarmlessOffOrRefused) {
 }
 
 TEST_F(Llama, WhatIsNotBuiltIsNamedBeforeAnythingIsPacked) {
-  EXPECT_THAT(LoadedModel::From(*backend_, RandomModel("gemma3")).status(),
-              StatusIs(StatusCode::kUnimplemented, "gemma3", "qwen3moe"));
+  EXPECT_THAT(LoadedModel::From(*backend_, RandomModel("mamba")).status(),
+              StatusIs(StatusCode::kUnimplemented, "mamba", "gemma3", "qwen3moe"));
   EXPECT_THAT(LoadWithKey("llama", "rope.scaling.type", {std::string("longrope")}),
               StatusIs(StatusCode::kUnimplemented, "longrope"));
   EXPECT_THAT(LoadWithKey("llama", "attention.key_length", {std::int64_t{514}}),
@@ -75,7 +77,7 @@ TEST_F(Llama, WhatIsNotBuiltIsNamedBeforeAnythingIsPacked) {
               StatusIs(StatusCode::kUnimplemented, "blk.1.", "no place"));
   const TempFolder folder;
   EXPECT_THAT(LoadedModel::From(*backend_, folder.Write("m.safetensors", Safetensors({}))).status(),
-              StatusIs(StatusCode::kUnimplemented, "GGUF"));
+              StatusIs(StatusCode::kNotFound, "config.json"));
   mock_->Disable(Format::kF16);
   EXPECT_THAT(LoadedModel::From(*backend_, ModelVariants()["mixed_formats"]).status(),
               StatusIs(StatusCode::kUnimplemented, "blk.0.attn_v.weight"));
@@ -155,23 +157,83 @@ TEST(Yarn, HonoursItsLesserKeys) {
   model.Set("rope.scaling.yarn_beta_slow", {2.0});
   model.Set("rope.scaling.yarn_truncate", {false});
   model.Set("rope.scaling.yarn_attn_factor", {1.25});
-  ASSERT_OK_AND_ASSIGN(const models::Config config, models::ReadConfig(Metadata(model.keys)));
-  EXPECT_THAT(config.rope.divisors,
+  ASSERT_OK_AND_ASSIGN(const auto outline, models::ReadGgufOutline(Metadata(model.keys)));
+  const models::RopeConfig& rope = outline.config.layers.back().rope;
+  EXPECT_THAT(rope.divisors,
               ::testing::Pointwise(::testing::FloatNear(1e-4F),
                                    {1.0F, 1.0F, 1.3216F, 2.9291F, 4.0F, 4.0F, 4.0F, 4.0F}));
-  EXPECT_EQ(config.rope.magnitude, 1.25F);
+  EXPECT_EQ(rope.magnitude, 1.25F);
+}
+
+std::int64_t ParametersOf(const models::Checkpoint& checkpoint) {
+  std::int64_t parameters = 0;
+  for (const auto& [name, source] : checkpoint.tensors) {
+    parameters += source.info().rows() * source.info().inputs;
+  }
+  return parameters;
 }
 
 // llama-bench gives the size of Llama-3-8B in Q4_K_M as 4.58 GiB, and its parameters as 8.03
-// billion.
-TEST(RandomLlama3, HasThePublishedSize) {
-  ASSERT_OK_AND_ASSIGN(const models::Checkpoint checkpoint, models::RandomLlama3());
-  EXPECT_NEAR(checkpoint.bytes() / 0x1p30, 4.58, 0.005);
-  std::int64_t parameters = 0;
-  for (const auto& [name, source] : checkpoint.tensors) {
-    parameters += source.info().outputs * source.info().inputs;
+// billion. gpt-oss-20b has 20.91 billion, and Gemma 4 31B 30.7.
+TEST(RandomCheckpoints, HaveThePublishedSizes) {
+  ASSERT_OK_AND_ASSIGN(const models::Checkpoint llama, models::RandomCheckpoint("llama3-8b"));
+  EXPECT_NEAR(llama.bytes() / 0x1p30, 4.58, 0.005);
+  EXPECT_EQ(ParametersOf(llama), 8'030'261'248);
+  EXPECT_NEAR(ParametersOf(models::RandomCheckpoint("gpt-oss-20b").value()) / 1e9, 20.91, 0.005);
+  EXPECT_NEAR(ParametersOf(models::RandomCheckpoint("gemma4-31b").value()) / 1e9, 30.7, 0.05);
+}
+
+// Packing is the step after every tensor has found its place.
+TEST_F(Llama, RandomCheckpointsFitTheirArchitectures) {
+  for (const Format format : AllFormats()) mock_->Disable(format);
+  for (const char* name : {"llama3-8b", "gemma4-31b", "gpt-oss-20b"}) {
+    EXPECT_THAT(models::Load(*backend_, models::RandomCheckpoint(name).value()).status(),
+                StatusIs(StatusCode::kUnimplemented, "token_embd.weight"));
   }
-  EXPECT_EQ(parameters, 8'030'261'248);
+}
+
+// Google's configuration gives it a query_pre_attn_scalar of 168.
+TEST(Gemma3, TheLargestScalesItsScoresByItsWidth) {
+  TestModel model = RandomModel("gemma3");
+  model.Set("embedding_length", {std::int64_t{5376}});
+  model.Set("attention.head_count", {std::int64_t{32}});
+  model.Set("attention.key_length", {std::int64_t{128}});
+  EXPECT_EQ(models::ReadGgufOutline(Metadata(model.keys)).value().config.score_scale, std::nullopt);
+  model.Set("block_count", {std::int64_t{62}});
+  EXPECT_THAT(models::ReadGgufOutline(Metadata(model.keys)).value().config.score_scale,
+              ::testing::Optional(::testing::FloatEq(1 / std::sqrt(168.0F))));
+}
+
+TEST_F(Llama, ExpertsMayHaveATensorEach) {
+  TestModel model = ModelVariants()["mixtral"];
+  const std::vector<float> expected =
+      LoadedModel::From(*backend_, model).value().LogitsAfter(SomeTokens(9)).value();
+  const TestModel::Tensor stack = model.tensors.extract("blk.1.ffn_up_exps.weight").mapped();
+  const auto size = std::ssize(stack.values) / 4;
+  for (int expert = 0; expert < 4; ++expert) {
+    const auto first = stack.values.begin() + expert * size;
+    model.tensors[absl::StrFormat("blk.1.ffn_up.%d.weight", expert)] = {
+        {stack.extents[0], stack.extents[1]}, {first, first + size}};
+  }
+  EXPECT_EQ(LoadedModel::From(*backend_, model).value().LogitsAfter(SomeTokens(9)).value(),
+            expected);
+  model.tensors["blk.1.ffn_up.2.weight"].format = Format::kF16;
+  EXPECT_THAT(LoadedModel::From(*backend_, model).status(),
+              StatusIs(StatusCode::kUnimplemented, "ffn_up.2", "format"));
+  model.tensors.erase("blk.1.ffn_up.2.weight");
+  EXPECT_THAT(LoadedModel::From(*backend_, model).status(),
+              StatusIs(StatusCode::kDataLoss, "2 x 48 x 32"));
+}
+
+TEST_F(Llama, TheOutputMayHaveABias) {
+  TestModel model = RandomModel("qwen2");
+  std::vector<float> expected =
+      LoadedModel::From(*backend_, model).value().LogitsAfter({1}).value();
+  model.AddRandom("output.bias", {expected.size()}, 1);
+  std::ranges::transform(expected, model.tensors["output.bias"].values, expected.begin(),
+                         std::plus());
+  EXPECT_THAT(LoadedModel::From(*backend_, model).value().LogitsAfter({1}).value(),
+              ::testing::Pointwise(::testing::FloatNear(1e-5F), expected));
 }
 
 TEST(JoinRows, KeepsActOrderAndRefusesAnother) {

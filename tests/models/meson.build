@@ -26,7 +26,9 @@ test(
   'models',
   executable(
     'models_test',
+    'architectures_test.cc',
     'engine_test.cc',
+    'folder_test.cc',
     'loading_test.cc',
     'request_test.cc',
     'results_test.cc',
@@ -34,6 +36,7 @@ test(
     'storm_test.cc',
     'splitter_test.cc',
     'tokenizer_families_test.cc',
+    'tokenizer_json_test.cc',
     'tokenizer_test.cc',
     dependencies: [test_dep, models_internal_dep, test_models_dep],
     kwargs: test_build,

@@ -109,7 +109,10 @@ std::vector<cli::Argument> Options::Arguments() {
       {"--quick", "Time a few products briefly", &quick},
       {"--plot", "Also draw time against rows in this SVG file", &plot},
       cli::JsonArgument(&json),
-      {"--model", "Time a whole model: a GGUF file, or llama3-8b for random weights", &whole_model},
+      {"--model",
+       "Time a whole model: a file or folder, or llama3-8b, gemma4-31b or gpt-oss-20b for random "
+       "weights",
+       &whole_model},
       Within(0, kMostTokens,
              {"--prompt-tokens", "For --model; 0 skips the prompt (default: 512)", &prompt_tokens}),
       Within(0, kMostTokens,

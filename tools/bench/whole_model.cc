@@ -7,7 +7,8 @@
 #include <string_view>
 
 #include "base/arithmetic.h"
-#include "models/architectures/kv_cache.h"
+#include "models/blocks/kv_cache.h"
+#include "models/checkpoints/random_models.h"
 #include "nybble/model_file.h"
 #include "tools/bench/options.h"
 #include "tools/cli/model_options.h"
@@ -17,7 +18,6 @@
 namespace nybble::bench {
 namespace {
 
-constexpr std::string_view kRandomModel = "llama3-8b";
 // What a sequence may generate while the others are starting.
 constexpr std::int64_t kSpareSteps = 16;
 
@@ -40,10 +40,12 @@ struct Test {
 };
 
 absl::StatusOr<models::Checkpoint> OpenCheckpoint(const std::string& model) {
-  if (model == kRandomModel) return models::RandomLlama3();
+  absl::StatusOr<models::Checkpoint> random = models::RandomCheckpoint(model);
+  if (!absl::IsNotFound(random.status())) return random;
   const absl::StatusOr<ModelFile> file = ModelFile::Open(model);
   if (absl::IsNotFound(file.status())) {
-    return NotFound("%s; --model takes %s or a GGUF file", file.status().message(), kRandomModel);
+    return NotFound("%s; --model takes %s, a GGUF file or a folder", file.status().message(),
+                    models::RandomModelNames());
   }
   NYBBLE_RETURN_IF_ERROR(file.status());
   return models::ReadCheckpoint(*file);

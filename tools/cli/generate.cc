@@ -60,7 +60,8 @@ class Generate final : public Command {
           .keeps_commas = true},
          {"--ignore-end", "Go on after a token that ends the text", &ignore_end_},
          {"--no-echo", "Do not print the prompt", &no_echo_},
-         SplittingRuleArgument(&splitting_rule_),
+         SplittingRuleArgument(&loading_.splitting_rule),
+         LoraArgument(&loading_.lora),
          JsonArgument(&json_)}};
     sampling_.AddArguments(usage.arguments);
     options_.AddArguments(usage.arguments);
@@ -71,7 +72,7 @@ class Generate final : public Command {
     NYBBLE_RETURN_IF_ERROR(CheckArguments());
     Request request = {.stop = stops_, .stop_at_end = !ignore_end_};
     NYBBLE_ASSIGN_OR_RETURN(request.sampling, sampling_.Read());
-    NYBBLE_ASSIGN_OR_RETURN(const models::OpenModel model, OpenModel(path_, splitting_rule_));
+    NYBBLE_ASSIGN_OR_RETURN(const models::OpenModel model, OpenModel(path_, loading_));
     NYBBLE_ASSIGN_OR_RETURN(prompt_, ReadPrompt());
     const std::int64_t context = context_.value_or(model.checkpoint.config.trained_context);
     RemarkOnContext(model, context);
@@ -189,7 +190,7 @@ class Generate final : public Command {
   std::optional<std::string> given_prompt_;
   std::string file_;
   std::string prompt_;  // From either of those, or from standard input.
-  std::string splitting_rule_;
+  LanguageModelOptions loading_;
   bool literal_ = false;
   std::optional<std::int64_t> tokens_;
   std::optional<std::int64_t> context_;

@@ -23,8 +23,8 @@ void ModelOptions::AddArguments(std::vector<Argument>& arguments) {
 }
 
 absl::StatusOr<models::OpenModel> OpenModel(const std::string& path,
-                                            const std::string& splitting_rule) {
-  absl::StatusOr<models::OpenModel> model = models::OpenModel::Open(path, splitting_rule);
+                                            const LanguageModelOptions& options) {
+  absl::StatusOr<models::OpenModel> model = models::OpenModel::Open(path, options);
   if (!absl::IsFailedPrecondition(model.status())) return model;
   return FailedPrecondition("%s, and give it as --splitting-rule", model.status().message());
 }

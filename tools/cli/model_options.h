@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "models/architectures/architecture.h"
 #include "models/language_model.h"
 #include "models/text/splitter.h"
 #include "nybble/models.h"
@@ -36,7 +37,9 @@ inline Argument CacheArgument(std::string* cache) {
 }
 
 inline Argument GgufArgument(std::string* path) {
-  return {"MODEL", "A GGUF file or shard, of the llama, qwen2, qwen3 or qwen3moe architecture",
+  return {"MODEL",
+          "A GGUF file or shard, or a Hugging Face folder, of the architecture " +
+              models::ArchitectureNames(),
           path,
           /*required=*/true};
 }
@@ -46,8 +49,12 @@ inline Argument SplittingRuleArgument(std::string* rule) {
           "How to split text, if the file does not say: " + models::Splitter::Names(), rule};
 }
 
+inline Argument LoraArgument(std::string* path) {
+  return {"--lora", "A LoRA adapter to apply: a peft folder or a GGUF file", path};
+}
+
 absl::StatusOr<models::OpenModel> OpenModel(const std::string& path,
-                                            const std::string& splitting_rule);
+                                            const LanguageModelOptions& options);
 
 // Says so if the model was not trained on as many tokens.
 void RemarkOnContext(const models::OpenModel& model, std::int64_t context);

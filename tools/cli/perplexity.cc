@@ -30,7 +30,8 @@ class Perplexity final : public Command {
          Within(models::kShortestWindow, kMostTokens,
                 {"--context", "The tokens in a window (default: 512, or the model's if fewer)",
                  &given_context_}),
-         SplittingRuleArgument(&splitting_rule_),
+         SplittingRuleArgument(&loading_.splitting_rule),
+         LoraArgument(&loading_.lora),
          Within(1, kMostTokens,
                 {"--windows", "The most windows to score (default: all)", &windows_}),
          JsonArgument(&json_)}};
@@ -39,7 +40,7 @@ class Perplexity final : public Command {
   }
 
   absl::Status Run() override {
-    NYBBLE_ASSIGN_OR_RETURN(const models::OpenModel model, OpenModel(path_, splitting_rule_));
+    NYBBLE_ASSIGN_OR_RETURN(const models::OpenModel model, OpenModel(path_, loading_));
     context_ =
         given_context_.value_or(std::min(kDefaultWindow, model.checkpoint.config.trained_context));
     RemarkOnContext(model, context_);
@@ -102,7 +103,7 @@ class Perplexity final : public Command {
 
   std::string path_;
   std::string file_;
-  std::string splitting_rule_;
+  LanguageModelOptions loading_;
   std::optional<std::int64_t> given_context_;
   std::int64_t context_ = 0;
   std::optional<std::int64_t> windows_;

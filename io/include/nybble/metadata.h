@@ -52,6 +52,10 @@ class NYBBLE_API Metadata {
   Entries entries_;
 };
 
+// The object in a JSON file, such as those beside a model, with dots between the names of nested
+// objects. An object in an array has its index for a name, and a null is left out.
+NYBBLE_API absl::StatusOr<Metadata> ReadJsonMetadata(std::string_view path);
+
 }  // namespace nybble
 
 #endif  // NYBBLE_METADATA_H_

@@ -25,6 +25,7 @@ struct LanguageModelOptions {
   std::string splitting_rule = {};  // For a file whose tokenizer names none, or the wrong one.
   // Is told how much is loaded, on the calling thread.
   std::function<void(std::int64_t done, std::int64_t total)> progress = {};
+  std::string lora = {};  // An adapter to apply: a peft folder or a GGUF file.
 };
 
 // A shared handle to a model's weights on a device, and its tokenizer. They never change, so any
@@ -33,7 +34,7 @@ class NYBBLE_API LanguageModel {
  public:
   struct State;
 
-  // `path` is a GGUF file, or any shard of one.
+  // `path` is a GGUF file, any shard of one, or a Hugging Face folder.
   static absl::StatusOr<LanguageModel> Load(ComputeBackend& backend, std::string_view path,
                                             const LanguageModelOptions& options = {});
   explicit LanguageModel(std::shared_ptr<const State> state);

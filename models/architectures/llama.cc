@@ -1,0 +1,57 @@
+// Llama 1 to 3, Mistral and Mixtral.
+
+#include "models/architectures/llama.h"
+
+#include <string>
+
+#include "models/blocks/experts.h"
+#include "models/blocks/feed_forward.h"
+#include "models/checkpoints/config_keys.h"
+
+namespace nybble::models {
+
+Layer PreNormLayer(const Tensors& tensors, AttentionFeatures features) {
+  const SelfAttention attention(tensors, features);
+  if (!tensors.layer().has_experts) {
+    return [attention, feed_forward = FeedForward(tensors)](Flow& flow) {
+      attention.AddTo(flow);
+      feed_forward.AddTo(flow);
+    };
+  }
+  const Norm norm = tensors.LoadNorm("ffn_norm");
+  return [attention, norm, experts = Experts(tensors)](Flow& flow) {
+    attention.AddTo(flow);
+    experts.AddTo(flow, norm);
+  };
+}
+
+// The converter reorders the rows of q and k, so that RoPE pairs neighbours.
+Config ReadLlamaGguf(Keys& keys) { return ReadGgufKeys(keys, RopePairs::kInterleaved); }
+
+namespace {
+
+Config ReadLlamaJson(Keys& keys) {
+  const std::string type = keys.Text("model_type");
+  keys.Assume("rms_norm_eps", {type == "mixtral" ? 1e-5 : 1e-6});
+  if (type == "mixtral") keys.Assume("rope_theta", {1e6});
+  if (type == "llama") keys.Assume("max_position_embeddings", {std::int64_t{2048}});
+  Config config = ReadJsonKeys(keys);
+  if (type == "llama") return config;
+  const int window = keys.Size("sliding_window", 0, 0);
+  ReadJsonWindows(keys, config, window, EveryLayer);
+  return config;
+}
+
+constexpr std::string_view kLlamaTypes[] = {"llama", "ministral", "mistral", "mixtral"};
+constexpr TensorName kMixtralNames[] = {
+    {"layers.#.block_sparse_moe.gate", "blk.#.ffn_gate_inp"},
+    {"layers.#.block_sparse_moe.experts.#.w1", "blk.#.ffn_gate.#"},
+    {"layers.#.block_sparse_moe.experts.#.w2", "blk.#.ffn_down.#"},
+    {"layers.#.block_sparse_moe.experts.#.w3", "blk.#.ffn_up.#"}};
+
+}  // namespace
+
+constexpr Architecture kLlama = {"llama",       kLlamaTypes, ReadLlamaGguf,
+                                 ReadLlamaJson, LlamaLayer,  kMixtralNames};
+
+}  // namespace nybble::models

@@ -1,0 +1,66 @@
+// Qwen2 is Llama with biases on q, k and v. Qwen3 has a norm on each head of q and k instead.
+
+#include <algorithm>
+#include <vector>
+
+#include "models/architectures/llama.h"
+#include "models/checkpoints/config_keys.h"
+
+namespace nybble::models {
+namespace {
+
+Layer Qwen3Layer(const Tensors& tensors) { return PreNormLayer(tensors, {.head_norms = true}); }
+
+Config ReadQwenGguf(Keys& keys) { return ReadGgufKeys(keys); }
+
+Config ReadQwen3MoeGguf(Keys& keys) {
+  keys.Size("expert_count");
+  Config config = ReadGgufKeys(keys);
+  // Early files give only the width of a token's experts together.
+  if (keys.Size("expert_feed_forward_length", 0, 0) == 0) {
+    config.experts.hidden_width /= std::max(1, config.experts.top);
+  }
+  return config;
+}
+
+int ReadQwenWindow(Keys& keys) {
+  return keys.Flag("use_sliding_window", false) ? keys.Size("sliding_window", 0, 0) : 0;
+}
+
+Config ReadQwenJson(Keys& keys) {
+  keys.Assume("rms_norm_eps", {1e-6});
+  if (keys.Text("model_type") == "qwen3") keys.Assume("head_dim", {std::int64_t{128}});
+  Config config = ReadJsonKeys(keys);
+  const int global_layers = keys.Size("max_window_layers", 28, 0);
+  ReadJsonWindows(keys, config, ReadQwenWindow(keys),
+                  [&](int layer) { return layer >= global_layers; });
+  return config;
+}
+
+Config ReadQwen3MoeJson(Keys& keys) {
+  keys.Assume("rms_norm_eps", {1e-6});
+  Config config = ReadJsonKeys(keys);
+  config.experts.renormalize = keys.Flag("norm_topk_prob", false);
+  SetWindows(config, ReadQwenWindow(keys), EveryLayer);
+  const int step = keys.Size("decoder_sparse_step", 1);
+  const std::vector<double> dense = keys.Numbers("mlp_only_layers");
+  for (int layer = 0; layer < std::ssize(config.layers); ++layer) {
+    if ((layer + 1) % step != 0 || std::ranges::count(dense, layer) != 0) {
+      config.layers[layer].has_experts = false;
+    }
+  }
+  return config;
+}
+
+constexpr std::string_view kQwen2Types[] = {"qwen2"};
+constexpr std::string_view kQwen3Types[] = {"qwen3"};
+constexpr std::string_view kQwen3MoeTypes[] = {"qwen3_moe"};
+
+}  // namespace
+
+constexpr Architecture kQwen2 = {"qwen2", kQwen2Types, ReadQwenGguf, ReadQwenJson, LlamaLayer};
+constexpr Architecture kQwen3 = {"qwen3", kQwen3Types, ReadQwenGguf, ReadQwenJson, Qwen3Layer};
+constexpr Architecture kQwen3Moe = {"qwen3moe", kQwen3MoeTypes, ReadQwen3MoeGguf, ReadQwen3MoeJson,
+                                    Qwen3Layer};
+
+}  // namespace nybble::models

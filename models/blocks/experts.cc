@@ -1,0 +1,78 @@
+#include "models/blocks/experts.h"
+
+namespace nybble::models {
+
+Experts::Experts(const Tensors& tensors)
+    : config_(tensors.config().experts),
+      router_(tensors.LoadWeights("ffn_gate_inp", config_.count, tensors.config().width)) {
+  const std::int64_t width = tensors.config().width;
+  const std::int64_t hidden = config_.hidden_width;
+  if (tensors.Has("ffn_gate_up_exps.weight")) {
+    up_ = tensors.LoadWeights("ffn_gate_up_exps", 2 * hidden, width, config_.count);
+  } else {
+    gate_ = tensors.LoadWeights("ffn_gate_exps", hidden, width, config_.count);
+    up_ = tensors.LoadWeights("ffn_up_exps", hidden, width, config_.count);
+  }
+  down_ = tensors.LoadWeights("ffn_down_exps", width, hidden, config_.count);
+}
+
+void Experts::AddTo(Flow& flow, const Norm& norm) const {
+  flow.Run(MixtureOfExperts{.router = *router_,
+                            .top = config_.top,
+                            .renormalize = config_.renormalize,
+                            .experts = {.gate = gate_ != nullptr ? *gate_ : Weights(),
+                                        .up = *up_,
+                                        .down = *down_,
+                                        .x = flow.x(),
+                                        .y = flow.x(),
+                                        .norm = norm.get(),
+                                        .accumulate = true}});
+}
+
+Route Experts::Choose(Flow& flow, const Norm& norm, const TensorView* bias) const {
+  const std::int64_t tokens = flow.x().rows;
+  const Route route = {.logits = flow.New(DType::kF32, tokens, config_.count),
+                       .top = config_.top,
+                       .renormalize = config_.renormalize,
+                       .weights = flow.New(DType::kF32, tokens, config_.top),
+                       .offsets = flow.New(DType::kI32, 1, config_.count + 1),
+                       .source_rows = flow.New(DType::kI32, 1, tokens * config_.top),
+                       .destination_rows = flow.New(DType::kI32, 1, tokens * config_.top),
+                       .experts = flow.New(DType::kI32, tokens, config_.top)};
+  flow.Multiply({router_, bias}, flow.x(), route.logits, norm.get());
+  flow.Run(route);
+  return route;
+}
+
+GroupedLinear Experts::FromTokens(Flow& flow, const Route& route, const Norm& norm) {
+  return {.x = flow.x(),
+          .offsets = route.offsets,
+          .source_rows = route.source_rows,
+          .norm = norm.get()};
+}
+
+TensorView Experts::Gate(Flow& flow, const Route& route, const Norm& norm,
+                         Activation activation) const {
+  GroupedLinear product = FromTokens(flow, route, norm);
+  product.weights = *up_;
+  product.y = flow.New(flow.hidden_type(), product.slots(), config_.hidden_width);
+  product.gating = gate_ != nullptr ? Gating::kMatrix : Gating::kHalves;
+  if (gate_ != nullptr) product.gate = *gate_;
+  product.activation = activation;
+  flow.Run(product);
+  return product.y;
+}
+
+void Experts::Finish(Flow& flow, const Route& route, const TensorView& hidden, const TensorView& y,
+                     bool accumulate, const TensorView* bias) const {
+  const TensorView results = flow.New(flow.hidden_type(), hidden.rows, y.columns);
+  flow.Run(GroupedLinear{.weights = *down_,
+                         .x = hidden,
+                         .y = results,
+                         .offsets = route.offsets,
+                         .destination_rows = route.destination_rows,
+                         .bias = IfAny(bias)});
+  flow.Run(Combine{.x = results, .weights = route.weights, .y = y, .accumulate = accumulate});
+}
+
+}  // namespace nybble::models
