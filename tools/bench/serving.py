@@ -1,7 +1,7 @@
 """Times a server of OpenAI's API, such as `nybble serve`, with clients that all stream at once.
 
-In each round, every client asks for one completion of a prompt of random tokens. Each round with new
-prompts is followed by one with the same prompts, which a server then has in its cache. That one
+In each round, every client asks for one completion of a prompt of random tokens. Each round with
+new prompts is followed by one with the same prompts, which a server then has in its cache. That one
 times little but generation, as `nybble bench --sequences` does. The first two only warm up.
 """
 
@@ -126,9 +126,8 @@ def main() -> None:
     for row in results:
         speed = f"{row['tokens_per_second']:.1f} ± {row['deviation']:.1f}"
         waits = row["first_token_seconds"] * 1000, row["slowest_first_token_seconds"] * 1000
-        print(
-            f"{row['clients']:7}  {row['prompts']:7}  {speed:>17}  {waits[0]:23.1f}  {waits[1]:7.1f}"
-        )
+        print(f"{row['clients']:7}  {row['prompts']:7}  {speed:>17}", end="")
+        print(f"  {waits[0]:23.1f}  {waits[1]:7.1f}")
 
 
 if __name__ == "__main__":

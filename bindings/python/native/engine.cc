@@ -183,12 +183,14 @@ void DefineEngines(nb::module_& module) {
       .def("detokenize", [](const LanguageModel& model, const std::vector<Token>& tokens) {
         return ToPython(Check(model.Detokenize(tokens)));
       });
-  module.def("load_language_model",
-             [](ComputeBackend& backend, const nb::bytes& path, const std::string& splitting_rule) {
-               const std::string_view name(path.c_str(), path.size());
-               const nb::gil_scoped_release released;
-               return Check(LanguageModel::Load(backend, name, {.splitting_rule = splitting_rule}));
-             });
+  module.def("load_language_model", [](ComputeBackend& backend, const nb::bytes& path,
+                                       const std::string& splitting_rule, const nb::bytes& lora) {
+    const LanguageModelOptions options = {.splitting_rule = splitting_rule,
+                                          .lora = {lora.c_str(), lora.size()}};
+    const std::string_view name(path.c_str(), path.size());
+    const nb::gil_scoped_release released;
+    return Check(LanguageModel::Load(backend, name, options));
+  });
 
   nb::class_<Engine>(module, "Engine")
       .def("context", [](const Engine& engine) { return engine.options().context; })

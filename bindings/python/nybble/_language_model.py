@@ -28,10 +28,10 @@ class Template:
 
 
 class LanguageModel:
-    """A GGUF file's weights on a backend. Any number of threads and engines may use it.
+    """A GGUF file or a Hugging Face folder on a backend, for any number of threads and engines.
 
-    `splitting_rule` is for a file whose tokenizer names none, or the wrong one. `chat_template` is
-    the text of one in Jinja, to use in place of the file's.
+    `splitting_rule` is for a file whose tokenizer names none, or the wrong one. `lora` is an
+    adapter to apply. `chat_template` is the text of one in Jinja, to use in place of the file's.
     """
 
     def __init__(
@@ -40,12 +40,13 @@ class LanguageModel:
         path: str | os.PathLike[str],
         *,
         splitting_rule: str = "",
+        lora: str | os.PathLike[str] | None = None,
         chat_template: str | None = None,
     ) -> None:
         self._given_template = chat_template
         with finding_a_file():
             self._native = _core.load_language_model(
-                backend._native, os.fsencode(path), splitting_rule
+                backend._native, os.fsencode(path), splitting_rule, os.fsencode(lora or "")
             )
 
     @property

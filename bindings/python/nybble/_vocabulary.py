@@ -28,6 +28,8 @@ class Vocabulary:
         self.named = {
             name: self.tokens[token].spelling for name, token in named.items() if token is not None
         }
+        first = self.tokenize([("a", False)])
+        self.adds_space = bool(first) and self.tokens[first[0]].bytes.startswith(b" ")
 
     def tokenize(self, pieces: Sequence[tuple[str, bool]], most: int = sys.maxsize) -> list[int]:
         """Each piece says whether it may spell special tokens. Nothing is added at the ends."""

@@ -297,3 +297,12 @@ def test_a_file_may_have_no_template_or_one_for_tools(tmp_path):
 def test_bad_messages_name_their_cause(load, messages, cause):
     with pytest.raises(nybble.InvalidArgumentError, match=cause):
         load().chat_prompt(messages)
+
+
+def test_the_space_that_a_tokenizer_puts_first_is_no_part_of_an_answer(public_file):
+    path, backend = public_file("stories-q4_k_m.gguf"), nybble.create_backend("cpu")
+    model = nybble.LanguageModel(backend, path, chat_template="{{ bos_token }}Once upon a")
+    assert model.chat_prompt(HELLO) == [1, 403, 407, 261]  # As llama.cpp gives them.
+    assert model.chat(HELLO, most_tokens=3).text == "time, there"
+    expected = {"the girl": "Lily, 日本"}
+    assert json.loads(model.chat(HELLO, schema={"const": expected}).text) == expected

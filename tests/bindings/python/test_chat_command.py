@@ -82,6 +82,7 @@ def test_a_failure_is_one_line(path, tmp_path):
     for arguments, given, expected, cause in [
         ([bare], b"", 1, "no chat template"),
         ([tmp_path / "absent.gguf"], b"", 1, "absent.gguf"),
+        ([path, "--lora", tmp_path / "adapter"], b"", 1, "adapter"),
         (["owner/absent"], b"", 1, "cannot be fetched"),
         ([path, "--context", 16], b"~" * 99, 1, "16 tokens"),
         ([path], "é".encode("latin-1"), 1, "UTF-8"),
@@ -149,7 +150,9 @@ def test_without_the_hub_its_cache_serves(path, tmp_path):
 
 def test_a_model_from_the_hub_knows_the_capital_of_france():
     question = b"What is the capital of France?"
-    status, out, err = run("chat", SMOLLM, "--greedy", "-n", 8, given=question, HF_HUB_OFFLINE="0")
+    status, out, err = run(
+        "chat", SMOLLM, "--greedy", "-n", 8, "--threads", 1, given=question, HF_HUB_OFFLINE="0"
+    )
     if "cannot be fetched" in err:
         pytest.skip(f"the hub does not give {SMOLLM}")
     assert (status, out) == (0, "The capital of France is Paris.\n"), err

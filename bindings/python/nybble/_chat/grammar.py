@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import types
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
@@ -25,9 +24,29 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separato
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
-class _Tokenizer(types.SimpleNamespace):
+class _Tokenizer:
+    """A vocabulary as llguidance wants one. No text of a grammar matches its special tokens."""
+
+    def __init__(self, vocabulary: Vocabulary, eos: int) -> None:
+        self._vocabulary = vocabulary
+        self.bos_token_id, self.eos_token_id = None, eos
+        self.tokens = [each.bytes for each in vocabulary.tokens]
+        self.special_token_ids = []
+        for token, each in enumerate(vocabulary.tokens):
+            if each.is_special or each.is_end or not each.bytes:
+                self.special_token_ids.append(token)
+                self.tokens[token] = b"<[%d]>" % token
+        self._of_byte = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
+
     def __call__(self, text: bytes) -> list[int]:
-        return list(self.vocabulary.tokenize([(text.decode(), False)]))
+        """The tokens must spell these very bytes, with no space added and nothing normalised."""
+        # The control character takes any such space, and merges with nothing.
+        found = self._vocabulary.tokenize([("\x02" + text.decode(), False)])
+        tokens, rest = [], text
+        while found and rest.endswith(self.tokens[found[-1]]):
+            tokens.append(found.pop())
+            rest = rest.removesuffix(self.tokens[tokens[-1]])
+        return [self._of_byte[byte] for byte in rest if byte in self._of_byte] + tokens[::-1]
 
 
 def _json_rule(schema: dict[str, Any], is_strict: bool) -> str:
@@ -65,20 +84,10 @@ def _check(matcher: llguidance.LLMatcher, parameter: str) -> None:
 class Grammars:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._specials = vocabulary.specials
-        is_apart = [each.is_special or each.is_end or not each.bytes for each in vocabulary.tokens]
         ends = [token for token, each in enumerate(vocabulary.tokens) if each.is_end]
         if not ends:
             raise ParameterError("schema", "this model has no token to end a text with")
-        tokenizer = _Tokenizer(
-            vocabulary=vocabulary,
-            tokens=[
-                b"<[%d]>" % token if is_apart[token] else each.bytes
-                for token, each in enumerate(vocabulary.tokens)
-            ],
-            special_token_ids=np.flatnonzero(is_apart).tolist(),
-            bos_token_id=None,
-            eos_token_id=ends[0],
-        )
+        tokenizer = _Tokenizer(vocabulary, ends[0])
         self._tokenizer = llguidance.LLTokenizer(
             llguidance.TokenizerWrapper(tokenizer), eos_token=ends
         )
@@ -97,7 +106,7 @@ class Grammars:
             calls = []
             for index, (name, parameters) in enumerate(expected.schemas.items()):
                 calls.append(syntax.call_rule(self._term, name, f"arguments{index}"))
-                arguments = {"type": "object"} | parameters
+                arguments = {"type": "object"} | (parameters or {"additionalProperties": False})
                 rules.append(f"arguments{index}: {_json_rule(arguments, name in strict_tools)}")
             rules.append(f"call: {' | '.join(calls)}")
             rules.append(f"calls: {syntax.calls_rule(self._term, expected.several_calls)}")

@@ -68,6 +68,7 @@ class Expectation:
 
     thinking: Thinking | None = None
     is_thinking: bool = False  # The prompt has opened the reasoning.
+    starts_with_space: bool = False  # As every text does for the model's tokenizer.
     syntax: CallSyntax | None = None
     schemas: Schemas = dataclasses.field(default_factory=dict)
     several_calls: bool = True
@@ -85,7 +86,7 @@ class Reader:
         self._expected = expected
         self._thinking = expected.thinking  # Until it is over, or cannot come.
         self._is_thinking = expected.is_thinking
-        self._drops_space = expected.is_thinking
+        self._drops_space = expected.is_thinking or expected.starts_with_space
         self._has_answered = False
         self._held = ""
         self._calls: list[str] = []  # All the text from the first call on.

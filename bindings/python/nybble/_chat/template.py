@@ -192,6 +192,7 @@ class ChatTemplate:
         expected = Expectation(
             thinking=thinking,
             is_thinking=thinking is not None and ending.endswith(thinking.start),
+            starts_with_space=self._vocabulary.adds_space,
             syntax=syntax,
             schemas={name: each.get("parameters") or {} for name, each in functions.items()},
             several_calls=parallel_tool_calls and not isinstance(tool_choice, Mapping),

@@ -42,6 +42,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the model and its engine").add_argument
     add("--chat-template", type=Path, metavar="FILE", help="Jinja to use in place of the model's")
     add("--splitting-rule", default="", help="How to split text, if the file does not say")
+    add("--lora", help="A LoRA adapter to apply: a peft folder or a GGUF file")
     add("--backend", default="auto", help="auto, cuda, hip, cpu or mock, perhaps as in cuda:1")
     add("--threads", type=within(0, 1024), default=0, help="For the CPU; 0 is every core")
     add("--context", type=within(1), help="The most tokens of a prompt and its answer")
@@ -66,6 +67,7 @@ def start_engine(options: argparse.Namespace, sequences: int, reuse_prefixes: bo
         create_backend(options.backend, threads=options.threads),
         hub.find(options.model),
         splitting_rule=options.splitting_rule,
+        lora=options.lora,
         chat_template=template,
     )
     if (options.context or 0) > model.trained_context:
