@@ -8,6 +8,7 @@ import ctypes
 import gc
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -19,6 +20,9 @@ from nybble._request import Output, Request
 # Is called on the loop, with a request's place among its fellows. It must not raise.
 Take: TypeAlias = Callable[[int, Output], None]
 _QUIET_SECONDS = 1
+# Sending an event for each token of a quick device would leave the loop no time for new requests.
+# With 64 streams, this is a pause of 10 ms.
+_MOST_OUTPUTS_A_SECOND = 6400
 
 
 def _return_memory() -> None:
@@ -49,6 +53,7 @@ class Stepper:
         self._mailbox = _core.Mailbox()
         self._has_work = threading.Event()
         self._is_closed = False
+        self._next_delivery = 0.0
 
     @property
     def requests(self) -> int:
@@ -59,7 +64,7 @@ class Stepper:
     def running(self) -> Iterator[None]:
         loop = asyncio.get_running_loop()
         doorbell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        loop.add_reader(doorbell, self._deliver, doorbell)
+        loop.add_reader(doorbell, self._answer, loop, doorbell)
         thread = threading.Thread(target=self._step, args=(loop, doorbell), name="engine")
         thread.start()
         try:
@@ -99,16 +104,21 @@ class Stepper:
                 loop.call_soon_threadsafe(self._break_down, error)
                 return
 
-    def _deliver(self, doorbell: int) -> None:
+    def _answer(self, loop: asyncio.AbstractEventLoop, doorbell: int) -> None:
+        """It does not ring again until the mail is taken."""
         os.eventfd_read(doorbell)
+        loop.call_later(max(0, self._next_delivery - time.monotonic()), self._deliver)
+
+    def _deliver(self) -> None:
         stepped = self._mailbox.take()
+        self._next_delivery = time.monotonic() + len(stepped) / _MOST_OUTPUTS_A_SECOND
         for *_, error in stepped:
             if isinstance(error, InternalError):
                 self.failure = error
         self.engine._deliver(stepped)
 
     def _break_down(self, error: Error) -> None:
-        self.engine._deliver(self._mailbox.take())
+        self._deliver()
         self.failure = error
         while self.engine._pending:
             id, pending = self.engine._pending.popitem()
