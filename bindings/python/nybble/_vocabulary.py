@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nybble import _core
+from nybble._errors import Error, ParameterError
 
 
 class TokenInfo(NamedTuple):
@@ -30,6 +31,18 @@ class Vocabulary:
         }
         first = self.tokenize([("a", False)])
         self.adds_space = bool(first) and self.tokens[first[0]].bytes.startswith(b" ")
+
+    def fitting(
+        self, pieces: Sequence[tuple[str, bool]], context: int, parameter: str
+    ) -> list[int]:
+        """A prompt's tokens. One that is too long is refused without reading it all."""
+        try:
+            tokens = self.tokenize(pieces, context + 1)
+        except Error as error:
+            raise ParameterError(parameter, str(error)) from None
+        if len(tokens) > context:
+            raise ParameterError.too_long(parameter, context)
+        return tokens
 
     def tokenize(self, pieces: Sequence[tuple[str, bool]], most: int = sys.maxsize) -> list[int]:
         """Each piece says whether it may spell special tokens. Nothing is added at the ends."""

@@ -141,6 +141,7 @@ def test_a_template_cannot_make_a_special_token_of_a_message(load, template, con
         ("{{ 'a' | center(2 ** 31) }}", "memory"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("", "no text"),
         ("{% if %}", "Expected an expression"),
     ],
 )

@@ -132,6 +132,8 @@ def test_response_formats(server, chat):
     bias = {tokenizer().token_to_id("}"): 50}
     text = chat(response_format={"type": "json_object"}, logit_bias=bias, reasoning_effort="none")
     jsonschema.validate(json.loads(text.choices[0].message.content), {"type": "object"})
+    with pytest.raises(openai.BadRequestError, match="ignore_eos"):
+        chat(response_format={"type": "json_object"}, extra_body={"ignore_eos": True})
 
 
 def test_a_seed_repeats_and_its_choices_differ(chat):
@@ -239,6 +241,8 @@ def schema_format(schema):
         ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]),
         ("messages", [{"role": "user", "content": "\ud800"}]),
         ("messages", [{"role": "user", "content": "<a" * 1_000_000}]),
+        ("messages", [{"role": "user", "content": "a" * 2_000_000}]),
+        ("stream_options", dict.fromkeys(map(str, range(99999)), 1)),
         ("response_format", {"type": "json_schema"}),
         ("response_format", schema_format({"type": "array", "uniqueItems": True})),
         ("response_format", schema_format({"$ref": "#/absent"})),
@@ -260,6 +264,8 @@ def test_refusals_of_completions(complete):
         with pytest.raises(openai.BadRequestError) as raised:
             complete(**{parameter: value})
         assert raised.value.param == parameter
+    with pytest.raises(openai.BadRequestError, match="prompt.*without a break"):
+        complete(prompt="a" * 2_000_000)
     with pytest.raises(openai.BadRequestError) as raised:
         complete(prompt="~" * 512)
     assert raised.value.code == "context_length_exceeded"

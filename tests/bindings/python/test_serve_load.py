@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import json
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -131,6 +132,16 @@ def test_sigterm_lets_a_running_answer_end(path):
         next(chunks)
         server.process.terminate()
         assert list(chunks)[-1].usage.completion_tokens == 4000
+        assert server.process.wait(60) == 0
+
+
+def test_a_second_interrupt_ends_it_at_once(path):
+    with serving(path) as server, ask(server.port, ENDLESS | {"n": 64, "stream": True}) as client:
+        assert client.recv(99).startswith(b"HTTP/1.1 200")
+        server.process.send_signal(signal.SIGINT)
+        with pytest.raises(OSError):
+            wait_until(lambda: not requests.get(f"{server.url}/health").ok)
+        server.process.send_signal(signal.SIGINT)
         assert server.process.wait(60) == 0
 
 

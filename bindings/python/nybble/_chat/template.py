@@ -183,9 +183,7 @@ class ChatTemplate:
             raise ParameterError("tools", "strict needs a model that writes its calls in JSON")
 
         pieces = self._render(source, messages, tools, variables or {})
-        prompt = self._vocabulary.tokenize(pieces, context + 1)
-        if len(prompt) > context:
-            raise ParameterError.too_long("messages", context)
+        prompt = self._vocabulary.fitting(pieces, context, "messages")
         thinking, ending = source.thinking, pieces[-1][0].rstrip()
         if thinking and ending.endswith(thinking.closing):
             thinking = None
@@ -228,4 +226,6 @@ class ChatTemplate:
             source.normalize(message)
         disguise = Disguise(self._specials, source.text + json.dumps(variables, ensure_ascii=False))
         text = render(source.text, disguise.hide(variables) | self._vocabulary.named)
+        if not text:
+            raise ParameterError("messages", "the chat template gives no text for them")
         return disguise.reveal(text)

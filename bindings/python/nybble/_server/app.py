@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,7 @@ from nybble._server.plans import plan_chat, plan_completion
 from nybble._server.protocol import Body, ChatBody, CompletionBody
 
 _PLANNERS = 4  # Threads that render and tokenize prompts.
+_UNION_MEMBER = re.compile(r"\[|\bstr$")  # As pydantic names one in a path.
 
 
 def _invalid(error: RequestValidationError) -> Refusal:
@@ -29,8 +31,8 @@ def _invalid(error: RequestValidationError) -> Refusal:
     problem = max(error.errors(), key=lambda each: len(each["loc"]))
     path = problem["loc"][1:]
     if not path or problem["type"] == "json_invalid":
-        return Refusal(400, "the body must be an object in JSON")
-    place = ".".join(str(part)[:100] for part in path if "[" not in str(part))
+        return Refusal(400, f"the body must be an object in JSON: {problem['msg']}")
+    place = ".".join(str(part)[:100] for part in path if not _UNION_MEMBER.search(str(part)))
     parameter = str(path[0])[:100]
     if problem["type"] == "extra_forbidden":
         return Refusal(400, f"{place} is not supported", parameter, "unsupported_parameter")

@@ -56,10 +56,8 @@ def _prompt(engine: Engine, given: Any, needs_text: bool) -> tuple[list[int], st
     tokens = given
     if isinstance(given, str):
         _check_text([given], "prompt")
-        # This stops early, where the other would read a text of any length.
-        tokens = vocabulary.tokenize([(given, True)], engine.context + 1)
-        if len(tokens) <= engine.context:
-            tokens = engine.model.tokenize(Template(given))
+        vocabulary.fitting([(given, True)], engine.context, "prompt")
+        tokens = engine.model.tokenize(Template(given))  # With BOS, if the model takes one.
     if len(tokens) > engine.context:
         raise ParameterError.too_long("prompt", engine.context)
     if not tokens:
@@ -133,6 +131,8 @@ def plan_chat(engine: Engine, body: ChatBody, given: Mapping[str, Any]) -> Plan:
         schema=_schema(body),
         variables=_variables(template, body),
     )
+    if turn.new_mask and body.ignore_eos:
+        raise ParameterError("ignore_eos", "it cannot go with a schema or a required call")
     most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     each = _fields(
         engine, body, most_tokens=most, log_probabilities=body.logprobs, likeliest=body.top_logprobs

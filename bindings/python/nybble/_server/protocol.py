@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
 MOST_CHOICES = 1024  # Of one body: `n` for each prompt.
+_MOST_MEMBERS = 256
 
 Tokens = Annotated[list[Annotated[int, Field(ge=0, lt=1 << 31)]], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, le=1 << 62)]
@@ -23,6 +24,8 @@ class Part(BaseModel):
     def _null_is_absent(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        if len(given) > _MOST_MEMBERS:  # Each would be reported, which takes long.
+            raise ValueError(f"it has more than {_MOST_MEMBERS} members")
         return {key: value for key, value in given.items() if value is not None}
 
 
@@ -44,7 +47,7 @@ class Body(Part):
     presence_penalty: float = Field(0, ge=-2, le=2)
     logit_bias: dict[
         Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = Field({}, max_length=1 << 16)
+    ] = Field({}, max_length=1 << 16, fail_fast=True)
 
     # As other servers have them.
     top_k: int = Field(0, ge=-1, lt=1 << 31)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import socket
 
 import uvicorn
@@ -49,6 +50,8 @@ class Server:
         async def serve() -> None:
             with self._stepper.running():
                 await self._uvicorn.serve([listener])
+            if self._uvicorn.force_exit:  # It would log each answer that is cut short.
+                logging.getLogger("uvicorn.error").disabled = True
 
         uvloop.run(serve())
 
