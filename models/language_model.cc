@@ -1,18 +1,49 @@
 #include "models/language_model.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/status.h"
 #include "models/checkpoints/adapter.h"
 #include "models/checkpoints/folder.h"
+#include "models/checkpoints/shard.h"
+#include "models/engine/lockstep.h"
+#include "models/engine/options.h"
+#include "models/engine/placement.h"
 #include "models/text/tokenizer_files.h"
 #include "models/text/utf8_stream.h"
 #include "nybble/model_file.h"
+#include "nybble/registry.h"
 
 namespace nybble {
 namespace models {
 
 namespace {
+
+constexpr std::int64_t kUsualContext = 4096;
+
+absl::StatusOr<Model> LoadRank(ComputeBackend& backend, Checkpoint checkpoint,
+                               const LanguageModelOptions& options, const EngineOptions& engine) {
+  if (options.gpu_memory < 0 || options.host_threads < 0) {
+    return InvalidArgument("gpu_memory and host_threads cannot be negative");
+  }
+  NYBBLE_RETURN_IF_ERROR(CheckOptions(engine));
+  NYBBLE_RETURN_IF_ERROR(CheckTensors(checkpoint));
+  const Communicator& ranks = options.communicator;
+  if (ranks.ranks() > 1) {
+    NYBBLE_ASSIGN_OR_RETURN(checkpoint, ShardOf(checkpoint, ranks.rank(), ranks.ranks()));
+  }
+  const bool is_gpu = backend.Describe().backend != "cpu";
+  std::unique_ptr<ComputeBackend> host;
+  if (is_gpu && ranks.ranks() <= 1) {
+    NYBBLE_ASSIGN_OR_RETURN(host, CreateBackend("cpu", {.threads = options.host_threads}));
+  }
+  NYBBLE_ASSIGN_OR_RETURN(const Placement placement,
+                          Place(backend, host.get(), checkpoint, is_gpu ? options.gpu_memory : 0,
+                                AsUsed(engine, engine.context)));
+  if (placement.host_bytes == 0) host.reset();
+  return Load(backend, checkpoint, placement, std::move(host), options.progress);
+}
 
 absl::StatusOr<Tokenizer> ReadTokenizerOf(const ModelFile& file, std::string_view splitting_rule) {
   if (file.container() == "GGUF") return Tokenizer::Read(file.metadata(), splitting_rule);
@@ -37,8 +68,15 @@ absl::StatusOr<OpenModel> OpenModel::Open(std::string_view path,
 }
 
 absl::StatusOr<LanguageModel> OpenModel::Load(ComputeBackend& backend,
-                                              const ProgressFunction& progress) const {
-  NYBBLE_ASSIGN_OR_RETURN(Model model, models::Load(backend, checkpoint, progress));
+                                              const LanguageModelOptions& options,
+                                              EngineOptions engine) const {
+  if (engine.context == 0)
+    engine.context = std::min(kUsualContext, checkpoint.config.trained_context);
+  absl::StatusOr<Model> loaded =
+      CatchOutOfMemory([&] { return LoadRank(backend, checkpoint, options, engine); });
+  NYBBLE_RETURN_IF_ERROR(AgreeOn(options.communicator, loaded.status()));
+  Model& model = *loaded;
+  model.ranks = options.communicator;
   return LanguageModel(std::make_shared<LanguageModel::State>(
       LanguageModel::State{MakeBackend(backend.device()), std::move(model), tokenizer}));
 }
@@ -48,13 +86,16 @@ absl::StatusOr<LanguageModel> OpenModel::Load(ComputeBackend& backend,
 absl::StatusOr<LanguageModel> LanguageModel::Load(ComputeBackend& backend, std::string_view path,
                                                   const LanguageModelOptions& options) {
   return CatchOutOfMemory([&]() -> absl::StatusOr<LanguageModel> {
-    NYBBLE_ASSIGN_OR_RETURN(const auto open, models::OpenModel::Open(path, options));
-    return open.Load(backend, options.progress);
+    const absl::StatusOr<models::OpenModel> open =
+        CatchOutOfMemory([&] { return models::OpenModel::Open(path, options); });
+    NYBBLE_RETURN_IF_ERROR(models::AgreeOn(options.communicator, open.status()));
+    return open->Load(backend, options, {.context = options.context});
   });
 }
 
 LanguageModel::LanguageModel(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
+const Placement& LanguageModel::placement() const { return state_->model.placement; }
 std::int64_t LanguageModel::vocabulary_size() const { return state_->model.vocabulary_size(); }
 std::int64_t LanguageModel::trained_context() const { return state_->model.config.trained_context; }
 

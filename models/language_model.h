@@ -29,8 +29,9 @@ struct OpenModel {
   // FailedPrecondition if it needs a splitting rule.
   static absl::StatusOr<OpenModel> Open(std::string_view path, const LanguageModelOptions& options);
 
-  absl::StatusOr<LanguageModel> Load(ComputeBackend& backend,
-                                     const ProgressFunction& progress) const;
+  // It leaves room on the device for an engine with those options. Every rank makes this call.
+  absl::StatusOr<LanguageModel> Load(ComputeBackend& backend, const LanguageModelOptions& options,
+                                     EngineOptions engine) const;
 
   Checkpoint checkpoint;
   std::shared_ptr<const Tokenizer> tokenizer = nullptr;

@@ -131,8 +131,12 @@ NYBBLE_API NybbleStatus* nybble_language_model_load(NybbleBackend* backend, cons
                                                     NybbleLanguageModel** model) {
   return Call({NYBBLE_REQUIRED(backend), NYBBLE_REQUIRED(path), NYBBLE_REQUIRED(model)}, [&] {
     NYBBLE_ASSIGN_OR_RETURN(const NybbleLanguageModelOptions given, Read(options));
-    const char* rule = given.splitting_rule != nullptr ? given.splitting_rule : "";
-    return NewHandle(LanguageModel::Load(*backend->value, path, {.splitting_rule = rule}), model);
+    const LanguageModelOptions loading = {
+        .splitting_rule = given.splitting_rule != nullptr ? given.splitting_rule : "",
+        .lora = given.lora != nullptr ? given.lora : "",
+        .gpu_memory = given.gpu_memory,
+        .context = given.context};
+    return NewHandle(LanguageModel::Load(*backend->value, path, loading), model);
   });
 }
 

@@ -2,8 +2,8 @@
 // an embedding of each token for each layer.
 
 #include <cmath>
+#include <functional>
 #include <numbers>
-#include <optional>
 #include <vector>
 
 #include "models/architectures/architecture.h"
@@ -56,20 +56,18 @@ Layer Gemma4InputGate(const Tensors& tensors) {
   };
 }
 
-// Joins the experts' result to that of the MLP, with a norm on each.
-std::function<void(Flow&, const TensorView& dense)> Gemma4Experts(const Tensors& tensors) {
+// The router has a norm of its own, and each expert a scale for its share.
+Flow::Branch Gemma4Experts(const Tensors& tensors) {
   const Config& config = tensors.config();
   const Experts experts(tensors);
   const Norm for_router = tensors.NormOf(tensors.Floats("ffn_gate_inp.scale", config.width),
                                          1 / std::sqrt(static_cast<float>(config.width)));
   const Norm before = tensors.LoadNorm("pre_ffw_norm_2");
-  const Norm after_dense = tensors.LoadNorm("post_ffw_norm_1");
-  const Norm after = tensors.LoadNorm("post_ffw_norm_2");
   // A matrix of one column, so that `Dequantize` can look an expert's scale up.
-  Loader& loader = tensors.loader();
   const std::vector<float> values = tensors.Floats("ffn_down_exps.scale", config.experts.count);
-  const Weights* scales = loader.Pack(loader.Check(FromFloats(values, config.experts.count)));
-  return [=](Flow& flow, const TensorView& dense) {
+  const Weights* scales =
+      tensors.Pack(tensors.loader().Check(FromFloats(values, config.experts.count)));
+  return [=](Flow& flow, const TensorView& y) {
     const Route route = experts.Choose(flow, for_router);
     const std::int64_t slots = route.source_rows.columns;
     const TensorView chosen = flow.New(DType::kF32, slots, 1);
@@ -77,20 +75,30 @@ std::function<void(Flow&, const TensorView& dense)> Gemma4Experts(const Tensors&
                         .y = chosen,
                         .rows = TensorView{route.experts->data, DType::kI32, 1, slots}});
     flow.Scale(route.weights, {chosen.data, DType::kF32, route.weights.rows, route.top});
-    const TensorView sum = flow.NewHidden(dense.columns);
-    experts.Finish(flow, route, experts.Gate(flow, route, before, kGemma4Gate), sum,
-                   /*accumulate=*/false);
-    flow.Normed(dense, after_dense);
-    flow.Shift(dense, flow.Normed(sum, after));
+    experts.Finish(flow, route, experts.Gate(flow, route, before, kGemma4Gate), y);
+  };
+}
+
+// The MLP, or norm(MLP) + norm(experts).
+std::function<TensorView(Flow&)> Gemma4FeedForward(const Tensors& tensors) {
+  FeedForward dense(tensors, {.activation = kGemma4Gate});
+  if (!tensors.layer().has_experts || !tensors.Has("ffn_gate_inp.weight")) return dense;
+  const Flow::Branch experts = WithExperts(tensors, Gemma4Experts);
+  const Norm after_dense = tensors.LoadNorm("post_ffw_norm_1");
+  const Norm after_experts = tensors.LoadNorm("post_ffw_norm_2");
+  return [=](Flow& flow) {
+    const TensorView sum = flow.Normed(dense(flow), after_dense);
+    const TensorView routed = flow.NewHidden(sum.columns);
+    experts(flow, routed);
+    flow.Shift(sum, flow.Normed(routed, after_experts));
+    return sum;
   };
 }
 
 Layer Gemma4Layer(const Tensors& tensors) {
   const SelfAttention attention(tensors, {.head_norms = true, .value_norms = true});
   const Norm after_attention = tensors.LoadNorm("post_attention_norm");
-  const FeedForward feed_forward(tensors, {.activation = kGemma4Gate});
-  const bool has_experts = tensors.layer().has_experts && tensors.Has("ffn_gate_inp.weight");
-  const auto join_experts = has_experts ? Gemma4Experts(tensors) : nullptr;
+  const auto feed_forward = Gemma4FeedForward(tensors);
   const Norm after_feed_forward = tensors.LoadNorm("post_ffw_norm");
   const Layer gate_input =
       tensors.config().layer_input_width != 0 ? Gemma4InputGate(tensors) : nullptr;
@@ -100,9 +108,7 @@ Layer Gemma4Layer(const Tensors& tensors) {
                                 : nullptr;
   return [=](Flow& flow) {
     flow.Gain(flow.Normed(attention(flow), after_attention));
-    const TensorView result = feed_forward(flow);
-    if (join_experts) join_experts(flow, result);
-    flow.Gain(flow.Normed(result, after_feed_forward));
+    flow.Gain(flow.Normed(feed_forward(flow), after_feed_forward));
     if (gate_input) gate_input(flow);
     if (scale != nullptr) flow.Scale(flow.x(), *scale);
   };

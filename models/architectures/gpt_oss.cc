@@ -37,9 +37,9 @@ class ClampedGate {
         up_floor_(tensors.Constants({(1 - kGateLimit) / kGateSlope}, width_)) {}
 
   TensorView operator()(Flow& flow, const Experts& experts, const Route& route) const {
-    GroupedLinear product = Experts::FromTokens(flow, route, negated_norm_);
+    GroupedLinear product = experts.FromTokens(flow, route, negated_norm_);
     product.activation = Activation::kRelu;
-    const TensorView both = flow.New(DType::kF32, product.slots(), 2 * width_);
+    const TensorView both = experts.NewSlots(flow, DType::kF32, 2 * width_);
     const TensorView gate = both.Columns(0, width_);
     const TensorView up = both.Columns(width_, width_);
     const auto multiply = [&](const Weights& weights, const TensorView& bias, const TensorView& y) {
@@ -62,9 +62,9 @@ class ClampedGate {
  private:
   static const TensorView* LimitLess(const Tensors& tensors, const std::string& name) {
     const ExpertsConfig& experts = tensors.config().experts;
-    std::vector<float> bias = tensors.Floats(name, experts.hidden_width, experts.count);
+    std::vector<float> bias = tensors.Floats(name, experts.hidden_width, experts.held().count);
     for (float& value : bias) value = static_cast<float>(kGateLimit - value);
-    return tensors.loader().Upload(bias, experts.count);
+    return tensors.Upload(bias, experts.held().count);
   }
 
   std::int64_t width_;
@@ -77,26 +77,33 @@ class ClampedGate {
   const TensorView* up_floor_;
 };
 
-Layer GptOssLayer(const Tensors& tensors) {
+Flow::Branch GptOssExperts(const Tensors& tensors) {
   const Config& config = tensors.config();
-  Loader& loader = tensors.loader();
-  const std::int64_t count = config.experts.count;
-  const SelfAttention attention(tensors, {.sinks = true});
+  const std::int64_t held = config.experts.held().count;
   const std::vector<float> norm_weight = tensors.Floats("post_attention_norm.weight", config.width);
   const Norm norm = tensors.NormOf(norm_weight);
   const Experts experts(tensors);
-  if (experts.gate() == nullptr) loader.Fail(Unimplemented("its experts' gate and up are joined"));
+  if (experts.gate() == nullptr)
+    tensors.loader().Fail(Unimplemented("its experts' gate and up are joined"));
   const ClampedGate gate(tensors, norm_weight);
-  const TensorView* router_bias = tensors.Has("ffn_gate_inp.bias")
-                                      ? loader.Upload(tensors.Floats("ffn_gate_inp.bias", count))
-                                      : nullptr;
+  const TensorView* router_bias =
+      tensors.Has("ffn_gate_inp.bias")
+          ? tensors.Upload(tensors.Floats("ffn_gate_inp.bias", config.experts.count))
+          : nullptr;
   const TensorView* down_bias =
-      loader.Upload(tensors.Floats("ffn_down_exps.bias", config.width, count), count);
+      tensors.Upload(tensors.Floats("ffn_down_exps.bias", config.width, held), held);
+  return [=](Flow& flow, const TensorView& y) {
+    const Route route = experts.Choose(flow, norm, router_bias);
+    experts.Finish(flow, route, gate(flow, experts, route), y, down_bias);
+  };
+}
+
+Layer GptOssLayer(const Tensors& tensors) {
+  const SelfAttention attention(tensors, {.sinks = true});
+  const Flow::Branch experts = WithExperts(tensors, GptOssExperts);
   return [=](Flow& flow) {
     attention.AddTo(flow);
-    const Route route = experts.Choose(flow, norm, router_bias);
-    experts.Finish(flow, route, gate(flow, experts, route), flow.x(), /*accumulate=*/true,
-                   down_bias);
+    experts(flow, flow.x());
   };
 }
 

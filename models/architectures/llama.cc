@@ -10,6 +10,17 @@
 
 namespace nybble::models {
 
+namespace {
+
+Flow::Branch PlainExperts(const Tensors& tensors) {
+  const Norm norm = tensors.LoadNorm("ffn_norm");
+  return [norm, experts = Experts(tensors)](Flow& flow, const TensorView& /*x*/) {
+    experts.AddTo(flow, norm);
+  };
+}
+
+}  // namespace
+
 Layer PreNormLayer(const Tensors& tensors, AttentionFeatures features) {
   const SelfAttention attention(tensors, features);
   if (!tensors.layer().has_experts) {
@@ -18,10 +29,9 @@ Layer PreNormLayer(const Tensors& tensors, AttentionFeatures features) {
       feed_forward.AddTo(flow);
     };
   }
-  const Norm norm = tensors.LoadNorm("ffn_norm");
-  return [attention, norm, experts = Experts(tensors)](Flow& flow) {
+  return [attention, experts = WithExperts(tensors, PlainExperts)](Flow& flow) {
     attention.AddTo(flow);
-    experts.AddTo(flow, norm);
+    experts(flow, flow.x());
   };
 }
 

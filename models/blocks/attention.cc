@@ -20,8 +20,7 @@ SelfAttention::SelfAttention(const Tensors& tensors, AttentionFeatures features)
     value_norm_ = Norm{tensors.Constants({1}, layer_.head_size), tensors.config().epsilon};
     still_pair_ = tensors.Constants({kStillPair}, 1);
   }
-  if (features.sinks)
-    sinks_ = tensors.loader().Upload(tensors.Floats("attn_sinks.weight", layer_.heads));
+  if (features.sinks) sinks_ = tensors.Upload(tensors.Floats("attn_sinks.weight", layer_.heads));
   output_ = tensors.LoadMatrix("attn_output", tensors.config().width, layer_.query_width());
 }
 
@@ -73,7 +72,7 @@ void SelfAttention::LoadDivisors(const Tensors& tensors) {
     for (const float divisor : divisors) {
       if (!std::isnormal(divisor)) loader.Fail(DataLoss("RoPE has a divisor of %g", divisor));
     }
-    return loader.Upload(divisors);
+    return tensors.Upload(divisors);
   };
   if (has("rope_factors_long.weight") || has("rope_factors_short.weight")) {
     divisors_ = upload(rope.divisors, "rope_factors_short.weight");
@@ -84,9 +83,22 @@ void SelfAttention::LoadDivisors(const Tensors& tensors) {
   }
 }
 
+TensorView SelfAttention::operator()(Flow& flow) const {
+  const TensorView heads = Heads(flow);
+  const TensorView y = flow.NewHidden(output_.outputs());
+  Project(flow, heads, y);
+  return y;
+}
+
 void SelfAttention::AddTo(Flow& flow) const {
   const TensorView heads = Heads(flow);
-  flow.Multiply(output_, heads, flow.x(), {}, /*accumulate=*/true);
+  Project(flow, heads, flow.x());
+}
+
+void SelfAttention::Project(Flow& flow, const TensorView& heads, const TensorView& y) const {
+  flow.SumOverRanks(y, [&](const TensorView& to, bool accumulate) {
+    flow.Multiply(output_, heads, to, {}, accumulate);
+  });
 }
 
 TensorView SelfAttention::Heads(Flow& flow) const {

@@ -22,7 +22,7 @@ class SelfAttention {
  public:
   explicit SelfAttention(const Tensors& tensors, AttentionFeatures features = {});
 
-  TensorView operator()(Flow& flow) const { return flow.Product(output_, Heads(flow)); }
+  TensorView operator()(Flow& flow) const;
   // x gains the result, with no operation of its own for that.
   void AddTo(Flow& flow) const;
 
@@ -31,6 +31,7 @@ class SelfAttention {
   void LoadHeadNorms(const Tensors& tensors);
   void LoadDivisors(const Tensors& tensors);
   TensorView Heads(Flow& flow) const;
+  void Project(Flow& flow, const TensorView& heads, const TensorView& y) const;
   void Rotate(Flow& flow, const TensorView& heads) const;
 
   int index_;

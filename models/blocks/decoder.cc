@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 
 #include "base/status.h"
 
@@ -18,33 +19,58 @@ absl::StatusOr<Decoder> Decoder::Create(ComputeBackend& backend, const Model& mo
   const std::int64_t widest =
       std::ranges::max(model.config.layers, {}, &LayerConfig::query_width).query_width();
   NYBBLE_ASSIGN_OR_RETURN(
-      decoder.heads_,
-      decoder.memory_.New(is_half ? DType::kF16 : options.activations, options.batch, widest));
+      decoder.device_.heads,
+      decoder.matrices_.New(is_half ? DType::kF16 : options.activations, options.batch, widest));
+  if (model.host != nullptr) {
+    NYBBLE_ASSIGN_OR_RETURN(
+        decoder.host_.heads,
+        decoder.matrices_.New(options.activations, options.batch, widest, MemoryKind::kPinned));
+    NYBBLE_ASSIGN_OR_RETURN(decoder.host_stream_, model.host->CreateStream());
+  }
 
   const Pass largest = {.tokens = {.dtype = DType::kI32, .rows = 1, .columns = options.batch}};
-  Flow measure({options, largest, decoder.heads_}, model.config.width);
-  decoder.Walk(measure);
-  NYBBLE_RETURN_IF_ERROR(measure.status());
-  NYBBLE_ASSIGN_OR_RETURN(decoder.workspace_, backend.Allocate(measure.workspace_bytes()));
+  NYBBLE_ASSIGN_OR_RETURN(const Walked sizes, decoder.Walk(nullptr, nullptr, largest, largest));
+  NYBBLE_ASSIGN_OR_RETURN(decoder.device_.workspace, backend.Allocate(sizes.device_bytes));
+  if (model.host != nullptr) {
+    NYBBLE_ASSIGN_OR_RETURN(decoder.host_.workspace,
+                            backend.Allocate(sizes.host_bytes, MemoryKind::kPinned));
+  }
   return decoder;
 }
 
-void Decoder::Walk(Flow& flow) const {
-  flow.Run(Dequantize{.weights = *model_->embeddings, .y = flow.x(), .rows = flow.pass().tokens});
-  if (model_->embedding_scale != nullptr) flow.Scale(flow.x(), *model_->embedding_scale);
-  if (model_->input) model_->input(flow);
-  for (const Layer& layer : model_->layers) {
-    flow.BeginLayer(&layer == &model_->layers.back());
-    layer(flow);
+absl::StatusOr<Decoder::Walked> Decoder::Walk(Stream* stream, const KvCache* cache,
+                                              const Pass& pass, const Pass& on_host) {
+  const Model& model = *model_;
+  std::optional<Flow> host;
+  if (model.host != nullptr) {
+    host.emplace(Flow::Setting{options_, on_host, host_.heads, host_.workspace.bytes(),
+                               stream != nullptr ? &host_stream_ : nullptr, cache},
+                 model.config.width);
   }
+  Flow device({options_, pass, device_.heads, device_.workspace.bytes(), stream, cache,
+               host ? &*host : nullptr, model.ranks.ranks() > 1 ? &model.ranks : nullptr},
+              model.config.width);
+
+  Flow* flow = host ? &*host : &device;
+  flow->Run(Dequantize{.weights = *model.embeddings, .y = flow->x(), .rows = flow->pass().tokens});
+  if (model.embedding_scale != nullptr) flow->Scale(flow->x(), *model.embedding_scale);
+  if (model.input) model.input(*flow);
+  for (int index = 0; index < std::ssize(model.layers); ++index) {
+    if (host && index == model.placement.host_layers) {
+      device.TakeOverFromHost();
+      flow = &device;
+    }
+    flow->BeginLayer(/*is_last=*/index + 1 == std::ssize(model.layers));
+    model.layers[index](*flow);
+  }
+  NYBBLE_RETURN_IF_ERROR(device.status());
+  return Walked{device.x(), device.workspace_bytes(), host ? host->workspace_bytes() : 0};
 }
 
 absl::StatusOr<TensorView> Decoder::RunLayers(Stream& stream, const KvCache& cache,
-                                              const Pass& pass) const {
-  Flow flow({options_, pass, heads_, workspace_.bytes(), &stream, &cache}, model_->config.width);
-  Walk(flow);
-  NYBBLE_RETURN_IF_ERROR(flow.status());
-  return flow.x();
+                                              const Pass& pass, const Pass& on_host) {
+  NYBBLE_ASSIGN_OR_RETURN(const Walked walked, Walk(&stream, &cache, pass, on_host));
+  return walked.states;
 }
 
 absl::Status Decoder::RunOutput(Stream& stream, const TensorView& states,

@@ -1,6 +1,8 @@
 #ifndef NYBBLE_MODELS_BLOCKS_DECODER_H_
 #define NYBBLE_MODELS_BLOCKS_DECODER_H_
 
+#include <cstdint>
+
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "models/blocks/kv_cache.h"
@@ -12,8 +14,8 @@
 
 namespace nybble::models {
 
-// A model's forward pass. It only queues work, and reads a pass's views on the device, so all of it
-// can be captured.
+// A model's forward pass. On one device it only queues work, and reads a pass's views there, so all
+// of it can be captured. A model that has a part on the host waits wherever x crosses over.
 class Decoder {
  public:
   // The model must outlive it, and it must outlive its work.
@@ -21,24 +23,37 @@ class Decoder {
                                         const EngineOptions& options);
 
   // Rows that belong to no sequence use what attention left there before. This makes that zero.
-  absl::Status Clear(Stream& stream) const { return stream.Run(Fill{.to = heads_}); }
-  // Returns the states of the wanted tokens, in order.
-  absl::StatusOr<TensorView> RunLayers(Stream& stream, const KvCache& cache,
-                                       const Pass& pass) const;
+  absl::Status Clear(Stream& stream) const { return stream.Run(Fill{.to = device_.heads}); }
+  // Returns the states of the wanted tokens, in order. `on_host` is the same pass in host memory.
+  absl::StatusOr<TensorView> RunLayers(Stream& stream, const KvCache& cache, const Pass& pass,
+                                       const Pass& on_host);
   // The logits are not capped yet.
   absl::Status RunOutput(Stream& stream, const TensorView& states, const TensorView& logits) const;
 
  private:
-  Decoder(ComputeBackend& backend, const Model& model, const EngineOptions& options)
-      : model_(&model), options_(options), memory_(backend) {}
+  struct Memory {
+    TensorView heads;
+    Buffer workspace;
+  };
+  struct Walked {
+    TensorView states;
+    std::int64_t device_bytes;  // Of the workspaces.
+    std::int64_t host_bytes;
+  };
 
-  void Walk(Flow& flow) const;
+  Decoder(ComputeBackend& backend, const Model& model, const EngineOptions& options)
+      : model_(&model), options_(options), matrices_(backend) {}
+
+  // With no stream it only measures.
+  absl::StatusOr<Walked> Walk(Stream* stream, const KvCache* cache, const Pass& pass,
+                              const Pass& on_host);
 
   const Model* model_;
   EngineOptions options_;
-  Matrices memory_;  // What `heads_` borrows.
-  TensorView heads_;
-  Buffer workspace_;
+  Matrices matrices_;  // What the heads borrow.
+  Memory device_;
+  Memory host_;  // Pinned, which makes the copies of x quick.
+  Stream host_stream_;
 };
 
 }  // namespace nybble::models

@@ -16,11 +16,16 @@ FeedForward::FeedForward(const Tensors& tensors, FeedForwardFeatures features)
 
 TensorView FeedForward::operator()(Flow& flow) const {
   const TensorView y = flow.NewHidden(down_.outputs());
-  Run(flow, y, /*accumulate=*/false);
+  Run(flow, y);
   return y;
 }
 
-void FeedForward::Run(Flow& flow, const TensorView& y, bool accumulate) const {
+void FeedForward::Run(Flow& flow, const TensorView& y) const {
+  flow.SumOverRanks(y,
+                    [&](const TensorView& to, bool accumulate) { RunPart(flow, to, accumulate); });
+}
+
+void FeedForward::RunPart(Flow& flow, const TensorView& y, bool accumulate) const {
   if (down_.is_plain() && std::ranges::all_of(gate_and_up_, &Matrix::is_plain)) {
     return flow.Run(
         GatedMlp{.gate = gate_and_up_.size() == 2 ? *gate_and_up_.front().weights : Weights(),

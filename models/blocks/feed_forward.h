@@ -20,10 +20,11 @@ class FeedForward {
 
   TensorView operator()(Flow& flow) const;
   // x gains the result, with no operation of its own for that.
-  void AddTo(Flow& flow) const { Run(flow, flow.x(), /*accumulate=*/true); }
+  void AddTo(Flow& flow) const { Run(flow, flow.x()); }
 
  private:
-  void Run(Flow& flow, const TensorView& y, bool accumulate) const;
+  void Run(Flow& flow, const TensorView& y) const;
+  void RunPart(Flow& flow, const TensorView& y, bool accumulate) const;
 
   Activation activation_;
   Norm norm_;

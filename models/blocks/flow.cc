@@ -1,11 +1,22 @@
 #include "models/blocks/flow.h"
 
 #include <algorithm>
+#include <cstdint>
 
 #include "base/arithmetic.h"
 #include "base/status.h"
 
 namespace nybble::models {
+
+namespace {
+
+// The view is contiguous.
+std::span<std::byte> BytesIn(const TensorView& view) {
+  return std::span(static_cast<std::byte*>(view.data),
+                   view.rows * view.columns * SizeOf(view.dtype));
+}
+
+}  // namespace
 
 Flow::Flow(const Setting& setting, std::int64_t width)
     : setting_(setting), x_(New(setting.options.activations, setting.pass.tokens.columns, width)) {}
@@ -21,7 +32,9 @@ TensorView Flow::New(DType dtype, std::int64_t rows, std::int64_t columns) {
     return {setting_.workspace.data() + start, dtype, rows, columns};
   }
   if (setting_.stream != nullptr) status_.Update(Internal("the pass outgrew its workspace"));
-  return {setting_.heads.data, dtype, rows, columns};  // No operation will touch it.
+  // No operation will touch it, but it is told from the others by its address.
+  const std::uintptr_t nowhere = reinterpret_cast<std::uintptr_t>(setting_.heads.data) + start;
+  return {reinterpret_cast<void*>(nowhere), dtype, rows, columns};
 }
 
 void Flow::BeginLayer(bool is_last) {
@@ -114,7 +127,7 @@ TensorView Flow::Attend(int layer, PagedAttention attention) {
   attention.y = heads;
   attention.offsets = pass().offsets;
   attention.lengths = pass().lengths;
-  attention.pages = pass().pages;
+  attention.pages = attention.window != 0 ? pass().window_pages : pass().pages;
   attention.longest = pass().longest;
   Run(attention);
   if (!is_last_layer_) return heads;
@@ -122,6 +135,56 @@ TensorView Flow::Attend(int layer, PagedAttention attention) {
   if (!layer_inputs_.empty()) layer_inputs_ = Gather(layer_inputs_);
   x_ = Gather(x_);
   return heads;
+}
+
+void Flow::SumOverRanks(const TensorView& y,
+                        absl::FunctionRef<void(const TensorView& to, bool accumulate)> part) {
+  const bool accumulate = y == x_;
+  if (!has_ranks()) return part(y, accumulate);
+  // The order in which a library adds may depend on the size, so then each rank adds for itself.
+  const Communicator& ranks = *setting_.ranks;
+  const bool gathers = setting_.options.batch_invariant;
+  const int terms = gathers ? ranks.ranks() : 1;
+  const TensorView all = New(DType::kF32, terms * y.rows, y.columns);
+  const TensorView own = all.Rows(gathers ? ranks.rank() * y.rows : 0, y.rows);
+  part(own, /*accumulate=*/false);
+  // Even after a failure, since the other ranks would wait for ever.
+  if (setting_.stream != nullptr && !y.empty()) {
+    status_.Update(gathers ? ranks.AllGather(*setting_.stream, own, all)
+                           : ranks.AllReduce(*setting_.stream, all, all));
+  }
+  const TensorView sum = all.Rows(0, y.rows);
+  for (int term = 1; term < terms; ++term) Shift(sum, all.Rows(term * y.rows, y.rows));
+  if (accumulate) return Gain(sum);
+  Run(Copy{sum, y});
+}
+
+void Flow::RunOnHost(const Branch& branch, const TensorView& y) {
+  Flow& host = *setting_.host;
+  host.BeginLayer(/*is_last=*/false);
+  host.x_.rows = x_.rows;
+  Run(Download{.from = x_.data, .to = BytesIn(host.x_)});
+  if (IsQueueing()) status_ = setting_.stream->Synchronize();
+  host.status_.Update(status_);
+  const TensorView result = y == x_ ? host.x_ : host.New(y.dtype, y.rows, y.columns);
+  branch(host, result);
+  FetchFromHost(result, y);
+}
+
+void Flow::TakeOverFromHost() {
+  const Flow& host = *setting_.host;
+  FetchFromHost(host.x_, x_);
+  if (host.layer_inputs_.empty()) return;
+  layer_inputs_ = NewHidden(host.layer_inputs_.columns);
+  FetchFromHost(host.layer_inputs_, layer_inputs_);
+}
+
+// The host next writes `from` after a wait on the device, so by then it has been read.
+void Flow::FetchFromHost(const TensorView& from, const TensorView& to) {
+  const Flow& host = *setting_.host;
+  status_.Update(host.status_);
+  if (host.setting_.stream != nullptr) status_.Update(host.setting_.stream->Synchronize());
+  Run(Upload{.from = BytesIn(from), .to = to.data});
 }
 
 TensorView Flow::Gather(const TensorView& all) {

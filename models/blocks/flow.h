@@ -7,10 +7,12 @@
 #include <optional>
 #include <span>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "models/blocks/kv_cache.h"
 #include "models/blocks/pass.h"
 #include "models/blocks/tensors.h"
+#include "nybble/communicator.h"
 #include "nybble/layers.h"
 #include "nybble/models.h"
 #include "nybble/stream.h"
@@ -29,7 +31,11 @@ class Flow {
     // Without these two it only measures the workspace.
     Stream* stream = nullptr;
     const KvCache* cache = nullptr;
+    Flow* host = nullptr;  // The same pass there, if a part of the model is on the host.
+    const Communicator* ranks = nullptr;  // If there are several.
   };
+  // Makes y from x. If y is x itself, x gains the result.
+  using Branch = std::function<void(Flow& flow, const TensorView& y)>;
 
   Flow(const Setting& setting, std::int64_t width);
 
@@ -77,6 +83,17 @@ class Flow {
   // `attention` has the layer's cache and the pass filled in by this. Returns the heads' results.
   TensorView Attend(int layer, PagedAttention attention);
 
+  // `part` sets its view to this rank's part of a sum, or adds that to it if it is told to. y is
+  // then the whole sum, or has gained it if y is x.
+  void SumOverRanks(const TensorView& y,
+                    absl::FunctionRef<void(const TensorView& to, bool accumulate)> part);
+  bool has_ranks() const { return setting_.ranks != nullptr; }
+
+  // These two wait. The first runs a branch whose tensors are on the host, with a copy of x.
+  void RunOnHost(const Branch& branch, const TensorView& y);
+  // Goes on with the x and the layers' inputs that the host has made.
+  void TakeOverFromHost();
+
   void BeginLayer(bool is_last);
   std::int64_t workspace_bytes() const { return peak_; }
   const absl::Status& status() const { return status_; }
@@ -90,6 +107,7 @@ class Flow {
   void QueueWhole(const Whole& layer);
   void Adapt(const Matrix& matrix, const TensorView& input, const TensorView& y,
              const std::optional<Normalization>& norm);
+  void FetchFromHost(const TensorView& from, const TensorView& to);
   TensorView Gather(const TensorView& all);
 
   Setting setting_;

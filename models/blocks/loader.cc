@@ -48,58 +48,74 @@ std::vector<float> Loader::TakeFloats(const std::string& name, std::int64_t rows
   return Check(DecodeAll(*source)).value_or(std::vector<float>());
 }
 
-const Weights* Loader::Pack(const std::optional<WeightsSource>& source) {
+const Weights* Loader::Pack(Side side, const std::optional<WeightsSource>& source) {
   if (!ok() || !source) return nullptr;
-  sources_.push_back(*source);
-  return &result_.matrices.emplace_back();
+  Pending& pending = pending_[static_cast<int>(side)];
+  pending.sources.push_back(*source);
+  return &pending.result.matrices.emplace_back();
 }
 
-const TensorView* Loader::Upload(const std::vector<float>& values, std::int64_t rows) {
+const TensorView* Loader::Upload(Side side, const std::vector<float>& values, std::int64_t rows) {
   if (!ok() || values.empty()) return nullptr;
+  Pending& pending = pending_[static_cast<int>(side)];
   const std::string bytes(reinterpret_cast<const char*>(values.data()),
                           values.size() * sizeof(float));
-  TensorView*& view = vectors_[{rows, bytes}];
+  TensorView*& view = pending.vectors[{rows, bytes}];
   if (view == nullptr) {
-    view = &result_.vectors.emplace_back(
+    view = &pending.result.vectors.emplace_back(
         TensorView{.rows = rows, .columns = std::ssize(values) / rows});
   }
   return view;
 }
 
-absl::StatusOr<DeviceTensors> Loader::Finish(ComputeBackend& backend,
-                                             const ProgressFunction& progress) && {
+absl::Status Loader::Verdict() const {
   NYBBLE_RETURN_IF_ERROR(status_);
   for (const auto& [name, source] : tensors_) {
     if (taken_.contains(name)) continue;
     return Unimplemented("tensor %s has no place in the model's architecture",
                          Quoted(source.name()));
   }
-  const auto report = [&](const LoadProgress& so_far) {
-    if (progress) progress(so_far.tensors_done, so_far.tensors_total);
-    return true;
-  };
-  NYBBLE_ASSIGN_OR_RETURN(const std::vector<Weights> packed,
-                          PackSources(backend, std::move(sources_), {.progress = report}));
-  std::ranges::copy(packed, result_.matrices.begin());
-  NYBBLE_RETURN_IF_ERROR(UploadVectors(backend));
-  return std::move(result_);
+  return absl::OkStatus();
 }
 
-absl::Status Loader::UploadVectors(ComputeBackend& backend) {
+absl::StatusOr<std::array<DeviceTensors, 2>> Loader::Finish(std::array<ComputeBackend*, 2> backends,
+                                                            const ProgressFunction& progress) && {
+  NYBBLE_RETURN_IF_ERROR(Verdict());
+  const std::int64_t total = std::ssize(pending_[0].sources) + std::ssize(pending_[1].sources);
+  std::int64_t earlier = 0;
+  const auto report = [&](const LoadProgress& so_far) {
+    if (progress) progress(earlier + so_far.tensors_done, total);
+    return true;
+  };
+  for (std::size_t side = 0; side < pending_.size(); ++side) {
+    Pending& pending = pending_[side];
+    if (pending.sources.empty()) continue;
+    NYBBLE_ASSIGN_OR_RETURN(
+        const std::vector<Weights> packed,
+        PackSources(*backends[side], std::move(pending.sources), {.progress = report}));
+    std::ranges::copy(packed, pending.result.matrices.begin());
+    earlier += std::ssize(packed);
+    NYBBLE_RETURN_IF_ERROR(pending.UploadVectors(*backends[side]));
+  }
+  return std::array{std::move(pending_[0].result), std::move(pending_[1].result)};
+}
+
+absl::Status Loader::Pending::UploadVectors(ComputeBackend& backend) {
   std::string all;
-  for (const auto& [key, view] : vectors_) {
+  for (const auto& [key, view] : vectors) {
     all += key.second;
     all.resize(RoundUp(all.size(), Buffer::kAlignment));
   }
-  NYBBLE_ASSIGN_OR_RETURN(result_.memory, backend.Allocate(std::ssize(all)));
-  std::byte* next = result_.memory.data();
-  for (const auto& [key, view] : vectors_) {
+  if (all.empty()) return absl::OkStatus();
+  NYBBLE_ASSIGN_OR_RETURN(result.memory, backend.Allocate(std::ssize(all)));
+  std::byte* next = result.memory.data();
+  for (const auto& [key, view] : vectors) {
     view->data = next;
     next += RoundUp(key.second.size(), Buffer::kAlignment);
   }
   NYBBLE_ASSIGN_OR_RETURN(Stream stream, backend.CreateStream());
   NYBBLE_RETURN_IF_ERROR(stream.Run(
-      nybble::Upload{.from = std::as_bytes(std::span(all)), .to = result_.memory.data()}));
+      nybble::Upload{.from = std::as_bytes(std::span(all)), .to = result.memory.data()}));
   return stream.Synchronize();
 }
 

@@ -1,6 +1,7 @@
 #ifndef NYBBLE_MODELS_BLOCKS_LOADER_H_
 #define NYBBLE_MODELS_BLOCKS_LOADER_H_
 
+#include <array>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -19,7 +20,9 @@ namespace nybble::models {
 // Told how much of some work is done, on the thread that asked for the work.
 using ProgressFunction = std::function<void(std::int64_t done, std::int64_t total)>;
 
-// What a model has on its device. Blocks point into it, and moving it moves no element.
+enum class Side : std::uint8_t { kDevice, kHost };
+
+// What a model has on one side. Blocks point into it, and moving it moves no element.
 struct DeviceTensors {
   std::deque<Weights> matrices;
   std::deque<TensorView> vectors;
@@ -42,8 +45,8 @@ class Loader {
   void Skip(const std::string& name) { taken_.insert(name); }
 
   // What these point at is set by `Finish`, and lives as long as its result.
-  const Weights* Pack(const std::optional<WeightsSource>& source);
-  const TensorView* Upload(const std::vector<float>& values, std::int64_t rows = 1);
+  const Weights* Pack(Side side, const std::optional<WeightsSource>& source);
+  const TensorView* Upload(Side side, const std::vector<float>& values, std::int64_t rows = 1);
 
   bool ok() const { return status_.ok(); }
   void Fail(const absl::Status& status) { status_.Update(status); }
@@ -53,19 +56,26 @@ class Loader {
     return ok() ? std::optional(*std::move(result)) : std::nullopt;
   }
 
-  // Refuses a checkpoint with a tensor left over, since its model is not the one that would run.
-  absl::StatusOr<DeviceTensors> Finish(ComputeBackend& backend,
-                                       const ProgressFunction& progress) &&;
+  // Also refuses a checkpoint with a tensor left over, since its model is not the one that would
+  // run.
+  absl::Status Verdict() const;
+  // Both arrays are by side. A side that was given nothing needs no backend.
+  absl::StatusOr<std::array<DeviceTensors, 2>> Finish(std::array<ComputeBackend*, 2> backends,
+                                                      const ProgressFunction& progress) &&;
 
  private:
-  absl::Status UploadVectors(ComputeBackend& backend);
+  struct Pending {
+    std::vector<WeightsSource> sources;  // One for each of the result's matrices.
+    // By their rows and bytes, so that layers share what is equal, such as RoPE's divisors.
+    std::map<std::pair<std::int64_t, std::string>, TensorView*> vectors;
+    DeviceTensors result;
+
+    absl::Status UploadVectors(ComputeBackend& backend);
+  };
 
   const TensorMap& tensors_;
   std::set<std::string> taken_;
-  std::vector<WeightsSource> sources_;  // One for each of the result's matrices.
-  // By their rows and bytes, so that layers share what is equal, such as RoPE's divisors.
-  std::map<std::pair<std::int64_t, std::string>, TensorView*> vectors_;
-  DeviceTensors result_;
+  std::array<Pending, 2> pending_;
   absl::Status status_;
 };
 

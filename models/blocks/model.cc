@@ -16,32 +16,57 @@ absl::Status Model::CheckTokens(std::span<const Token> tokens) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Model> Load(ComputeBackend& backend, const Checkpoint& checkpoint,
-                           const ProgressFunction& progress) {
+namespace {
+
+// The result points at what the loader has yet to load.
+Model Assemble(const Checkpoint& checkpoint, const Placement& placement, Loader& loader) {
   const Config& config = checkpoint.config;
   const Architecture& architecture = *checkpoint.architecture;
-  Loader loader(checkpoint.tensors);
-  const Tensors outer(loader, config);
-  const std::int64_t tokens = outer.vocabulary_size();
+  const auto side_of = [](bool is_on_host) { return is_on_host ? Side::kHost : Side::kDevice; };
+  const Tensors input(loader, config, side_of(placement.host_bytes != 0));
+  const Tensors output(loader, config, Side::kDevice);
+  const std::int64_t tokens = input.vocabulary_size();
   if (tokens > std::numeric_limits<Token>::max()) {
-    return Unimplemented("a vocabulary of %d tokens is too large", tokens);
+    loader.Fail(Unimplemented("a vocabulary of %d tokens is too large", tokens));
   }
 
-  Model model = {config};
-  model.embeddings = outer.LoadWeights("token_embd", tokens, config.width);
+  Model model = {.config = config, .placement = placement};
+  model.embeddings = input.LoadWeights("token_embd", tokens, config.width);
   if (config.embedding_scale != 1) {
-    model.embedding_scale = outer.Constants({config.embedding_scale}, config.width);
+    model.embedding_scale = input.Constants({config.embedding_scale}, config.width);
   }
-  model.output = outer.Has("output.weight") ? outer.LoadWeights("output", tokens, config.width)
-                                            : model.embeddings;
-  if (outer.Has("output.bias"))
-    model.output_bias = loader.Upload(outer.Floats("output.bias", tokens));
-  model.output_norm = outer.LoadNorm("output_norm");
-  if (architecture.load_input != nullptr) model.input = architecture.load_input(outer);
+  const bool is_tied = !output.Has("output.weight");
+  model.output = is_tied && input.side() == output.side()
+                     ? model.embeddings
+                     : output.LoadWeights(is_tied ? "token_embd" : "output", tokens, config.width);
+  if (output.Has("output.bias"))
+    model.output_bias = output.Upload(output.Floats("output.bias", tokens));
+  model.output_norm = output.LoadNorm("output_norm");
+  if (architecture.load_input != nullptr) model.input = architecture.load_input(input);
   for (int layer = 0; layer < std::ssize(config.layers) && loader.ok(); ++layer) {
-    model.layers.push_back(architecture.load_layer(Tensors(loader, config, layer)));
+    model.layers.push_back(architecture.load_layer(
+        Tensors(loader, config, layer, side_of(layer < placement.host_layers),
+                side_of(layer < placement.host_expert_layers))));
   }
-  NYBBLE_ASSIGN_OR_RETURN(model.tensors, std::move(loader).Finish(backend, progress));
+  return model;
+}
+
+}  // namespace
+
+absl::Status CheckTensors(const Checkpoint& checkpoint) {
+  Loader loader(checkpoint.tensors);
+  Assemble(checkpoint, {}, loader);
+  return loader.Verdict();
+}
+
+absl::StatusOr<Model> Load(ComputeBackend& backend, const Checkpoint& checkpoint,
+                           const Placement& placement, std::unique_ptr<ComputeBackend> host,
+                           const ProgressFunction& progress) {
+  Loader loader(checkpoint.tensors);
+  Model model = Assemble(checkpoint, placement, loader);
+  model.host = std::move(host);
+  NYBBLE_ASSIGN_OR_RETURN(model.tensors,
+                          std::move(loader).Finish({&backend, model.host.get()}, progress));
   return model;
 }
 

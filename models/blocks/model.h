@@ -1,7 +1,9 @@
 #ifndef NYBBLE_MODELS_BLOCKS_MODEL_H_
 #define NYBBLE_MODELS_BLOCKS_MODEL_H_
 
+#include <array>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -11,6 +13,7 @@
 #include "models/blocks/tensors.h"
 #include "models/checkpoints/checkpoint.h"
 #include "nybble/compute_backend.h"
+#include "nybble/models.h"
 #include "nybble/token.h"
 
 namespace nybble::models {
@@ -25,14 +28,22 @@ struct Model {
   Norm output_norm = {};
   const Weights* output = nullptr;  // It may be `embeddings`.
   const TensorView* output_bias = nullptr;
-  DeviceTensors tensors = {};  // What all the above point at.
+  std::array<DeviceTensors, 2> tensors = {};  // What all the above point at.
+  Placement placement = {};
+  std::unique_ptr<ComputeBackend> host = nullptr;  // Null unless the placement uses it.
+  Communicator ranks = {};  // If there are several, the layers are this rank's parts.
 
   std::int64_t vocabulary_size() const { return embeddings->info().outputs; }
   absl::Status CheckTokens(std::span<const Token> tokens) const;
 };
 
-// Checks every tensor against the configuration before it packs the first.
+// Whether every tensor has its place and its shape. It reads only vectors.
+absl::Status CheckTensors(const Checkpoint& checkpoint);
+
+// Does the same before it packs the first. `host` is null unless the placement uses it.
 absl::StatusOr<Model> Load(ComputeBackend& backend, const Checkpoint& checkpoint,
+                           const Placement& placement = {},
+                           std::unique_ptr<ComputeBackend> host = nullptr,
                            const ProgressFunction& progress = {});
 
 }  // namespace nybble::models

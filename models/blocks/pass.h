@@ -25,7 +25,8 @@ struct Pass {
   TensorView lengths = {};
   TensorView pages = {};
   int longest = 0;
-  std::int64_t context = 0;  // The engine's.
+  TensorView window_pages = {};  // `pages`, for the layers with a window.
+  std::int64_t context = 0;      // The engine's.
   // [T, 1], f32: what `QueryTemperature` gives each token, unless that is one for them all.
   std::optional<TensorView> query_scales = {};
 };

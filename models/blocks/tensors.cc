@@ -18,12 +18,12 @@ const TensorView* Tensors::Constants(const std::vector<float>& values, std::int6
   if (!loader_->ok()) return nullptr;
   std::vector<float> all;
   for (const float value : values) all.insert(all.end(), count, value);
-  return loader_->Upload(all);
+  return Upload(all);
 }
 
 const Weights* Tensors::LoadWeights(const std::string& name, std::int64_t rows,
                                     std::int64_t columns, std::int64_t experts) const {
-  return loader_->Pack(loader_->Take(WholeName(name + ".weight"), rows, columns, experts));
+  return Pack(loader_->Take(WholeName(name + ".weight"), rows, columns, experts));
 }
 
 Matrix Tensors::LoadMatrix(const std::string& name, std::int64_t rows, std::int64_t columns) const {
@@ -55,15 +55,15 @@ std::vector<Matrix> Tensors::LoadSideBySide(
     }
     parts.back().bias.insert(parts.back().bias.end(), bias.begin(), bias.end());
     if (const WeightsInfo* a = loader_->Find(whole + ".lora_a")) {
-      parts.back().adapters.push_back(
-          {loader_->Pack(loader_->Take(whole + ".lora_a", a->outputs, columns)),
-           loader_->Pack(loader_->Take(whole + ".lora_b", rows, a->outputs)), first_output});
+      parts.back().adapters.push_back({Pack(loader_->Take(whole + ".lora_a", a->outputs, columns)),
+                                       Pack(loader_->Take(whole + ".lora_b", rows, a->outputs)),
+                                       first_output});
     }
   }
   std::vector<Matrix> loaded;
   loaded.reserve(parts.size());
   for (const Joined& part : parts) {
-    loaded.push_back({loader_->Pack(part.weights), loader_->Upload(part.bias), part.adapters});
+    loaded.push_back({Pack(part.weights), Upload(part.bias), part.adapters});
   }
   return loaded;
 }
@@ -75,7 +75,7 @@ Norm Tensors::LoadNorm(const std::string& name) const {
 Norm Tensors::NormOf(const std::vector<float>& weight, float factor) const {
   std::vector<float> scaled = weight;
   for (float& value : scaled) value *= factor;
-  return {loader_->Upload(scaled), config_->epsilon};
+  return {Upload(scaled), config_->epsilon};
 }
 
 }  // namespace nybble::models

@@ -44,9 +44,18 @@ inline std::optional<TensorView> IfAny(const TensorView* view) {
 // layer's "blk.N.". Failures go to the loader.
 class Tensors {
  public:
-  Tensors(Loader& loader, const Config& config, std::optional<int> layer = {})
-      : loader_(&loader), config_(&config), index_(layer) {}
+  Tensors(Loader& loader, const Config& config, Side side)
+      : loader_(&loader), config_(&config), side_(side), experts_side_(side) {}
+  Tensors(Loader& loader, const Config& config, int layer, Side side, Side experts_side)
+      : loader_(&loader),
+        config_(&config),
+        index_(layer),
+        side_(side),
+        experts_side_(experts_side) {}
 
+  // The same tensors, to be loaded where the layer's experts go.
+  Tensors OfExperts() const { return {*loader_, *config_, *index_, experts_side_, experts_side_}; }
+  Side side() const { return side_; }
   Loader& loader() const { return *loader_; }
   const Config& config() const { return *config_; }
   int index() const { return *index_; }
@@ -59,6 +68,12 @@ class Tensors {
   std::vector<float> Floats(const std::string& name, std::int64_t count,
                             std::int64_t rows = 1) const {
     return loader_->TakeFloats(WholeName(name), rows, count);
+  }
+  const Weights* Pack(const std::optional<WeightsSource>& source) const {
+    return loader_->Pack(side_, source);
+  }
+  const TensorView* Upload(const std::vector<float>& values, std::int64_t rows = 1) const {
+    return loader_->Upload(side_, values, rows);
   }
   // `count` copies of each value in turn. Only a size that some tensor was found to have is safe.
   const TensorView* Constants(const std::vector<float>& values, std::int64_t count) const;
@@ -82,6 +97,8 @@ class Tensors {
   Loader* loader_;
   const Config* config_;
   std::optional<int> index_;
+  Side side_;
+  Side experts_side_;
 };
 
 }  // namespace nybble::models

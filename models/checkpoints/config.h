@@ -1,12 +1,14 @@
 #ifndef NYBBLE_MODELS_CHECKPOINTS_CONFIG_H_
 #define NYBBLE_MODELS_CHECKPOINTS_CONFIG_H_
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <optional>
 #include <vector>
 
 #include "nybble/operations.h"
+#include "nybble/sharding.h"
 
 namespace nybble::models {
 
@@ -44,6 +46,9 @@ struct ExpertsConfig {
   int top = 0;  // The experts that each token takes.
   std::int64_t hidden_width = 0;
   bool renormalize = true;
+  std::optional<ShardRange> share = {};  // One rank's, if there are several.
+
+  ShardRange held() const { return share.value_or(ShardRange{0, count}); }
 };
 
 // A query is multiplied by a factor that grows with its position, a span at a time.
@@ -69,6 +74,10 @@ struct Config {
   std::optional<QueryTemperature> temperature = {};
   std::int64_t layer_input_width = 0;  // Of the embedding that a token has for each layer.
   float logit_cap = 0;                 // If it is not zero, a logit y becomes cap * tanh(y / cap).
+
+  int widest_window() const {
+    return std::ranges::max_element(layers, {}, &LayerConfig::window)->window;
+  }
 };
 
 }  // namespace nybble::models

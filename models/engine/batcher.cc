@@ -9,7 +9,9 @@ Batcher::Batcher(Runner runner)
       scheduler_({.pages = options().cache_tokens / kPageTokens,
                   .sequences = options().sequences,
                   .batch = options().batch,
-                  .reuse_prefixes = options().reuse_prefixes}) {}
+                  .reuse_prefixes = options().reuse_prefixes,
+                  .window = runner_.window(),
+                  .window_pages = runner_.cache_tokens().local / kPageTokens}) {}
 
 EngineUsage Batcher::Usage() const {
   return {.waiting = scheduler_.waiting(),

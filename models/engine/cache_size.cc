@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 
 #include "base/arithmetic.h"
 #include "base/status.h"
-#include "models/blocks/kv_cache.h"
 #include "nybble/extensions.h"
 
 namespace nybble::models {
@@ -15,43 +15,148 @@ constexpr std::int64_t kMostCacheTokens = std::int64_t{1} << 30;
 // The host's memory is shared with everything else, and a CPU reads few requests at once anyway.
 constexpr std::int64_t kMostHostTokens = 1 << 16;
 
-double Mebibytes(std::int64_t bytes) { return static_cast<double>(bytes) / (1 << 20); }
+// Room for so many windows, each with the two pages that it may have a part of, and for a batch.
+std::int64_t WindowTokens(const Config& config, const EngineOptions& options,
+                          std::int64_t windows) {
+  const std::int64_t window = std::min<std::int64_t>(config.widest_window(), kMostCacheTokens);
+  return windows * (RoundUp(window, kPageTokens) + 2 * kPageTokens) +
+         RoundUp(options.batch, kPageTokens);
+}
+
+// A second window for each sequence keeps the ends of finished texts, for prompts that go on with
+// them.
+CacheTokens WithWindows(const Config& config, const EngineOptions& options, std::int64_t tokens) {
+  if (config.widest_window() == 0) return {tokens, tokens};
+  return {tokens, std::min(tokens, WindowTokens(config, options, 2 * options.sequences))};
+}
+
+struct CacheLimits {
+  CacheTokens least;
+  CacheTokens most;
+  std::int64_t context;
+};
+
+// Both kinds of layer get as many tokens, as far as the windows can use them. But windows take more
+// than half of the memory only if a whole context fits in the rest.
+CacheTokens Divide(double memory, TokenBytes bytes, const CacheLimits& limits) {
+  const auto tokens_in = [](double room, std::int64_t each, std::int64_t least, std::int64_t most) {
+    const double count = each != 0 ? room / static_cast<double>(each) : static_cast<double>(most);
+    const auto whole = static_cast<std::int64_t>(std::clamp(count, 0.0, static_cast<double>(most)));
+    return std::max(least, whole / kPageTokens * kPageTokens);
+  };
+  const auto beside = [&](std::int64_t global) { return memory - bytes.Times({global, 0}); };
+  const double for_windows =
+      std::min(beside(limits.least.global), std::max(memory / 2, beside(limits.context)));
+  const std::int64_t even = tokens_in(memory, bytes.global + bytes.local, 0, limits.most.local);
+  const std::int64_t local = tokens_in(for_windows, bytes.local, limits.least.local, even);
+  const std::int64_t global = tokens_in(memory - bytes.Times({0, local}), bytes.global,
+                                        limits.least.global, limits.most.global);
+  return {global, bytes.local != 0 ? local : limits.most.local};
+}
+
+absl::StatusOr<CacheTokens> FitCache(const ComputeBackend& backend, std::int64_t allowed,
+                                     TokenBytes bytes, CacheLimits limits) {
+  NYBBLE_ASSIGN_OR_RETURN(const std::int64_t free_bytes, FreeBytesOf(backend));
+  const auto room = static_cast<double>(std::min(free_bytes, allowed));
+  if (bytes.Times(limits.least) > room) {
+    return ResourceExhausted(
+        "the cache for a context of %d tokens takes %.1f MiB, but %.1f are free",
+        limits.least.global, Mebibytes(bytes.Times(limits.least)), Mebibytes(room));
+  }
+  // The rest is for scratch and graphs.
+  if (backend.Describe().backend != "cpu") return Divide(room * 0.9, bytes, limits);
+  limits.most.global = std::min(limits.most.global, std::max(limits.context, kMostHostTokens));
+  limits.most.local = std::min(limits.most.local, limits.most.global);
+  return Divide(room / 2, bytes, limits);
+}
 
 }  // namespace
 
-absl::Status ChooseCacheSize(const ComputeBackend& backend, const Config& config,
-                             EngineOptions& options) {
-  const std::int64_t given_context = options.context;
-  const std::int64_t context =
-      given_context != 0 ? given_context : std::min(config.trained_context, kMostCacheTokens);
-  const std::int64_t least = RoundUp(std::max<std::int64_t>(given_context, 1), kPageTokens);
-  std::int64_t tokens = RoundUp(options.cache_tokens, kPageTokens);
-  if (tokens == 0) {
-    std::int64_t free_bytes = backend.Describe().memory_bytes / 2;
-    if (const auto* gauge = backend.FindExtension<MemoryGauge>()) {
-      NYBBLE_ASSIGN_OR_RETURN(free_bytes, gauge->FreeBytes());
-    }
-    const std::int64_t token_bytes = KvCache::TokenBytes(config, options.cache_type);
-    const std::int64_t fitting = free_bytes / token_bytes;
-    if (fitting < least) {
-      return ResourceExhausted(
-          "the cache for a context of %d tokens takes %.1f MiB, but %.1f are free", least,
-          Mebibytes(token_bytes) * static_cast<double>(least), Mebibytes(free_bytes));
-    }
-    // The rest is for scratch and graphs.
-    const std::int64_t share = backend.Describe().backend == "cpu"
-                                   ? std::min(fitting / 2, std::max(context, kMostHostTokens))
-                                   : fitting / 10 * 9;
-    const std::int64_t usable = options.sequences * RoundUp(context, kPageTokens);
-    tokens = std::min({share / kPageTokens * kPageTokens, usable, kMostCacheTokens});
-    tokens = std::max(tokens, least);
+absl::StatusOr<std::int64_t> FreeBytesOf(const ComputeBackend& backend) {
+  const auto* gauge = backend.FindExtension<MemoryGauge>();
+  return gauge != nullptr ? gauge->FreeBytes() : backend.Describe().memory_bytes / 2;
+}
+
+TokenBytes TokenBytes::Of(const Config& config, std::int64_t first_layer, std::int64_t end_layer,
+                          DType dtype) {
+  TokenBytes bytes;
+  for (std::int64_t index = first_layer; index < end_layer; ++index) {
+    const LayerConfig& layer = config.layers[index];
+    (layer.window != 0 ? bytes.local : bytes.global) += KvCache::TokenBytes(layer, dtype);
   }
-  if (tokens < least) {
-    return InvalidArgument("a cache of %d tokens cannot hold a context of %d", tokens, context);
+  return bytes;
+}
+
+CacheTokens LeastCache(const Config& config, const EngineOptions& options) {
+  if (options.cache_tokens != 0) {
+    return WithWindows(config, options, RoundUp(options.cache_tokens, kPageTokens));
   }
-  options.context = std::min(context, tokens);
-  options.cache_tokens = tokens;
-  return absl::OkStatus();
+  const std::int64_t tokens = RoundUp(std::max<std::int64_t>(options.context, 1), kPageTokens);
+  return {tokens, std::min(tokens, WindowTokens(config, options, 1))};
+}
+
+std::int64_t WorkingBytes(const Config& config, std::int64_t vocabulary_size,
+                          const EngineOptions& options) {
+  // A row of each matrix that the busiest layer has at once.
+  double values = 0;
+  for (const LayerConfig& layer : config.layers) {
+    const ExpertsConfig& experts = config.experts;
+    const double routed = static_cast<double>(experts.top) *
+                          static_cast<double>(3 * experts.hidden_width + config.width);
+    values = std::max(
+        values,
+        3 * static_cast<double>(layer.query_width() + layer.key_width() + layer.hidden_width) +
+            (layer.has_experts ? routed + static_cast<double>(experts.count) : 0));
+  }
+  values += static_cast<double>(6 * config.width +
+                                3 * config.layer_input_width * std::ssize(config.layers));
+  // As much again is for the backend's scratch.
+  values *= 2 * static_cast<double>(options.batch);
+  // The logits are allocated anew when a prompt is first scored.
+  values += static_cast<double>((options.sequences + kScoredRows) * vocabulary_size);
+  return static_cast<std::int64_t>(std::min(values * sizeof(float), 0x1p60));
+}
+
+absl::StatusOr<CacheTokens> ChooseCacheSize(const ComputeBackend& backend, const Model& model,
+                                            const EngineOptions& options) {
+  const Config& config = model.config;
+  const std::int64_t context = RoundUp(
+      options.context != 0 ? options.context : std::min(config.trained_context, kMostCacheTokens),
+      kPageTokens);
+  const CacheTokens least = LeastCache(config, options);
+  if (least.global < options.context) {
+    return InvalidArgument("a cache of %d tokens cannot hold a context of %d", least.global,
+                           options.context);
+  }
+  const Placement& placement = model.placement;
+  const TokenBytes on_device =
+      TokenBytes::Of(config, placement.host_layers, std::ssize(config.layers), options.cache_type);
+  const std::int64_t allowed =
+      placement.limit_bytes == 0
+          ? std::numeric_limits<std::int64_t>::max()
+          : std::max<std::int64_t>(0, placement.limit_bytes - placement.device_bytes -
+                                          WorkingBytes(config, model.vocabulary_size(), options));
+  if (options.cache_tokens != 0 && placement.limit_bytes == 0) return least;
+
+  const CacheLimits limits = {
+      least,
+      options.cache_tokens != 0
+          ? least
+          : WithWindows(config, options, std::min(options.sequences * context, kMostCacheTokens)),
+      context};
+  NYBBLE_ASSIGN_OR_RETURN(CacheTokens tokens, FitCache(backend, allowed, on_device, limits));
+  if (placement.host_layers != 0) {
+    const TokenBytes on_host = TokenBytes::Of(config, 0, placement.host_layers, options.cache_type);
+    NYBBLE_ASSIGN_OR_RETURN(
+        const CacheTokens there,
+        FitCache(*model.host, std::numeric_limits<std::int64_t>::max(), on_host, limits));
+    tokens = {std::min(tokens.global, there.global), std::min(tokens.local, there.local)};
+  }
+  // A pool that cannot hold one window would stall a longer text.
+  if (config.widest_window() != 0 && tokens.local < WindowTokens(config, options, 1)) {
+    tokens.global = std::min(tokens.global, tokens.local);
+  }
+  return CacheTokens{tokens.global, std::min(tokens.local, tokens.global)};
 }
 
 }  // namespace nybble::models

@@ -1,44 +1,18 @@
 // The engine's public face, which any thread may call.
 
 #include <algorithm>
-#include <chrono>
 #include <iterator>
 #include <mutex>
-#include <tuple>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/hash/hash.h"
 #include "base/status.h"
 #include "models/engine/batcher.h"
+#include "models/engine/lockstep.h"
+#include "models/engine/options.h"
 #include "nybble/models.h"
 
 namespace nybble {
-namespace {
-
-absl::Status CheckOptions(const EngineOptions& options) {
-  constexpr std::int64_t kMost = std::int64_t{1} << 30;
-  for (const auto& [name, value, least] : {std::tuple("context", options.context, 0),
-                                           {"sequences", options.sequences, 1},
-                                           {"batch", options.batch, 1},
-                                           {"cache_tokens", options.cache_tokens, 0}}) {
-    if (value >= least && value <= kMost) continue;
-    return InvalidArgument("%s is %d, but must be from %d to 2^30", name, value, least);
-  }
-  const DType cache = options.cache_type;
-  if (cache != DType::kF16 && cache != DType::kBF16 && cache != DType::kU8) {
-    return InvalidArgument("cache_type must be f16, bf16 or u8");
-  }
-  if (!IsFloat(options.activations)) return InvalidArgument("activations must be f32, f16 or bf16");
-  if (options.precision > Precision::kHigh) return InvalidArgument("precision is not a precision");
-  return absl::OkStatus();
-}
-
-std::uint64_t AnySeed(RequestId id) {
-  return absl::HashOf(id, std::chrono::system_clock::now().time_since_epoch().count());
-}
-
-}  // namespace
 
 void Output::Append(Output next) {
   tokens.insert(tokens.end(), next.tokens.begin(), next.tokens.end());
@@ -54,7 +28,7 @@ void Output::Append(Output next) {
 class Engine::State {
  public:
   State(std::shared_ptr<const LanguageModel::State> model, models::Runner runner)
-      : model_(std::move(model)), batcher_(std::move(runner)) {}
+      : model_(std::move(model)), entropy_(runner.entropy()), batcher_(std::move(runner)) {}
 
   const EngineOptions& options() const { return batcher_.options(); }
 
@@ -73,7 +47,7 @@ class Engine::State {
     const std::lock_guard lock(mutex_);
     NYBBLE_RETURN_IF_ERROR(health_);
     const RequestId id = ++last_id_;
-    if (!request.sampling.seed) request.sampling.seed = AnySeed(id);
+    if (!request.sampling.seed) request.sampling.seed = models::Digest(entropy_, id);
     if (is_collected) collected_[id] = {};
     submitted_.emplace_back(id, std::move(request));
     ++usage_.waiting;
@@ -143,6 +117,7 @@ class Engine::State {
   }
 
   const std::shared_ptr<const LanguageModel::State> model_;
+  const std::uint64_t entropy_;
 
   std::mutex turn_;  // Held through a step. It guards the next two.
   models::Batcher batcher_;
@@ -160,12 +135,9 @@ class Engine::State {
 
 absl::StatusOr<Engine> Engine::Create(const LanguageModel& model, const EngineOptions& options) {
   return CatchOutOfMemory([&]() -> absl::StatusOr<Engine> {
-    NYBBLE_RETURN_IF_ERROR(CheckOptions(options));
-    // No step can have more tokens than its requests, or more requests than tokens.
-    EngineOptions used = options;
-    const std::int64_t context = options.context != 0 ? options.context : model.trained_context();
-    used.sequences = std::min(options.sequences, options.batch);
-    used.batch = std::min(options.batch, used.sequences * std::min(context, options.batch));
+    NYBBLE_RETURN_IF_ERROR(
+        models::AgreeOn(model.state_->model.ranks, models::CheckOptions(options)));
+    const EngineOptions used = models::AsUsed(options, model.trained_context());
     const LanguageModel::State& loaded = *model.state_;
     NYBBLE_ASSIGN_OR_RETURN(models::Runner runner,
                             models::Runner::Create(*loaded.backend, loaded.model, used));

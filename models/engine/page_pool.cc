@@ -46,13 +46,13 @@ PagePool::Key PagePool::KeyOf(std::optional<Page> previous, Tokens tokens) const
   return key;
 }
 
-std::optional<Page> PagePool::Find(std::optional<Page> previous, Tokens tokens) const {
-  const auto found = by_key_.find(KeyOf(previous, tokens));
+std::optional<Page> PagePool::Find(const Key& key) const {
+  const auto found = by_key_.find(key);
   return found != by_key_.end() ? std::optional(found->second) : std::nullopt;
 }
 
-Page PagePool::Publish(Page page, std::optional<Page> previous, Tokens tokens) {
-  const auto [found, is_new] = by_key_.emplace(KeyOf(previous, tokens), page);
+Page PagePool::Publish(Page page, const Key& key) {
+  const auto [found, is_new] = by_key_.emplace(key, page);
   if (is_new) {
     entries_[page].key = found->first;
   } else {

@@ -22,6 +22,8 @@ using Page = std::int32_t;
 class PagePool {
  public:
   using Tokens = std::span<const Token, kPageTokens>;
+  // The previous page's serial, and the tokens themselves, so that no two texts are ever confused.
+  using Key = std::pair<std::int64_t, std::array<Token, kPageTokens>>;
 
   explicit PagePool(std::int64_t size) : size_(size) {}
 
@@ -34,25 +36,23 @@ class PagePool {
   void Hold(Page page);
   void Release(Page page);
 
-  // The page with those tokens, after all that led to `previous`.
-  std::optional<Page> Find(std::optional<Page> previous, Tokens tokens) const;
+  // That of the page with those tokens, after all that led to `previous`.
+  Key KeyOf(std::optional<Page> previous, Tokens tokens) const;
+  // A key for another pool's page, which has the same text as this pool's `page`.
+  Key KeyBeside(Page page) const { return {entries_[page].serial, {}}; }
+  std::optional<Page> Find(const Key& key) const;
   // Lets a full page be found. If another can be already, the caller is given that one for its own.
-  Page Publish(Page page, std::optional<Page> previous, Tokens tokens);
+  Page Publish(Page page, const Key& key);
   // A held page can no longer be found, nor can those after it.
   void Forget(Page page);
 
  private:
-  // The previous page's serial, and the tokens themselves, so that no two texts are ever confused.
-  using Key = std::pair<std::int64_t, std::array<Token, kPageTokens>>;
-
   struct Entry {
     std::int64_t holders = 0;
     std::int64_t serial = 0;  // New each time that the page is taken.
     std::optional<Key> key = {};
     std::list<Page>::iterator place = {};  // Among the idle, while it is there.
   };
-
-  Key KeyOf(std::optional<Page> previous, Tokens tokens) const;
 
   std::int64_t size_;
   std::int64_t held_ = 0;

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <chrono>
 #include <numeric>
 
+#include "absl/hash/hash.h"
 #include "base/arithmetic.h"
 #include "base/status.h"
 #include "models/engine/cache_size.h"
@@ -12,8 +14,6 @@
 namespace nybble::models {
 namespace {
 
-// Enough rows to repay reading the output's weights, and few enough to keep their logits small.
-constexpr std::int64_t kScoredRows = 128;
 // Up to here every batch size has a graph. Beyond it, sizes go up by a third or a half.
 constexpr std::int64_t kExactSizes = 8;
 // Attention launches work for the longest context that it may meet, so those of up to so many
@@ -28,27 +28,80 @@ std::int64_t PaddedSize(std::int64_t size) {
   return RoundUp(size, power / 2);
 }
 
+std::uint64_t DigestOf(const EngineOptions& options) {
+  std::uint64_t digest = 0;
+  for (const std::int64_t each :
+       {options.context, options.sequences, options.batch, options.cache_tokens,
+        std::int64_t{options.reuse_prefixes}, std::int64_t{options.batch_invariant}}) {
+    digest = Digest(digest, each);
+  }
+  return digest;
+}
+
+std::uint64_t DigestOf(std::span<const Chunk> chunks) {
+  std::uint64_t digest = 0;
+  for (const Chunk& chunk : chunks) {
+    digest = Digest(Digest(Digest(digest, chunk.start), chunk.end()), chunk.wanted);
+    for (const Token token : chunk.tokens) digest = Digest(digest, token);
+  }
+  return digest;
+}
+
+std::uint64_t DigestOf(std::span<const Draw> draws) {
+  std::uint64_t digest = 0;
+  for (const Draw& draw : draws) digest = Digest(digest, draw.result.actual.token);
+  return digest;
+}
+
 }  // namespace
 
 absl::StatusOr<Runner> Runner::Create(ComputeBackend& backend, const Model& model,
                                       EngineOptions options) {
+  absl::StatusOr<Runner> runner =
+      CatchOutOfMemory([&] { return Prepare(backend, model, options); });
+  NYBBLE_RETURN_IF_ERROR(AgreeOn(model.ranks, runner.status()));
+  Lockstep& lockstep = runner->lockstep_;
+  NYBBLE_RETURN_IF_ERROR(lockstep.CheckAlike({}, DigestOf(options), "their engines' options"));
+  CacheTokens& tokens = runner->cache_tokens_;
+  NYBBLE_ASSIGN_OR_RETURN(tokens.global, lockstep.Least({}, tokens.global));
+  NYBBLE_ASSIGN_OR_RETURN(tokens.local, lockstep.Least({}, tokens.local));
+  const std::uint64_t random =
+      absl::HashOf(std::chrono::system_clock::now().time_since_epoch().count());
+  NYBBLE_ASSIGN_OR_RETURN(runner->entropy_, lockstep.Least({}, static_cast<std::int64_t>(random)));
+  NYBBLE_RETURN_IF_ERROR(
+      AgreeOn(model.ranks, CatchOutOfMemory([&] { return runner->AllocateCache(); })));
+  return runner;
+}
+
+absl::StatusOr<Runner> Runner::Prepare(ComputeBackend& backend, const Model& model,
+                                       const EngineOptions& options) {
   NYBBLE_ASSIGN_OR_RETURN(Decoder decoder, Decoder::Create(backend, model, options));
   NYBBLE_ASSIGN_OR_RETURN(Sampler sampler, Sampler::Create(backend, options.batch));
   Runner runner(backend, model, options, std::move(decoder), std::move(sampler));
   NYBBLE_ASSIGN_OR_RETURN(runner.stream_, backend.CreateStream());
+  NYBBLE_ASSIGN_OR_RETURN(runner.lockstep_, Lockstep::Create(backend, model.ranks));
   NYBBLE_RETURN_IF_ERROR(runner.ReserveLogits(options.sequences));
-  NYBBLE_RETURN_IF_ERROR(ChooseCacheSize(backend, model.config, options));
-  runner.options_ = options;
-  // Graphs know where the inputs lie, so these never move.
-  const std::int64_t sequence_words = 2 + CeilDiv(options.context, kPageTokens);
-  NYBBLE_RETURN_IF_ERROR(runner.inputs_.Reset(
-      backend,
-      options.batch * (3 + SampleSettings::kWords) + options.sequences * sequence_words + 1));
-  NYBBLE_ASSIGN_OR_RETURN(
-      runner.cache_, WithContext(absl::StrFormat("the cache for %d tokens", options.cache_tokens),
-                                 KvCache::Create(backend, model.config, options.cache_type,
-                                                 options.cache_tokens / kPageTokens)));
+  NYBBLE_ASSIGN_OR_RETURN(runner.cache_tokens_, ChooseCacheSize(backend, model, options));
   return runner;
+}
+
+absl::Status Runner::AllocateCache() {
+  const Config& config = model_->config;
+  options_.cache_tokens = cache_tokens_.global;
+  options_.context = std::min(options_.context != 0 ? options_.context : config.trained_context,
+                              options_.cache_tokens);
+  // Graphs know where the inputs lie, so these never move.
+  const std::int64_t sequence_words =
+      2 + (window() != 0 ? 2 : 1) * CeilDiv(options_.context, kPageTokens);
+  NYBBLE_RETURN_IF_ERROR(inputs_.Reset(*backend_, options_.batch * (3 + SampleSettings::kWords) +
+                                                      options_.sequences * sequence_words + 1));
+  for (int index = 0; index < std::ssize(config.layers); ++index) {
+    ComputeBackend& backend = index < model_->placement.host_layers ? *model_->host : *backend_;
+    NYBBLE_RETURN_IF_ERROR(WithContext(
+        absl::StrFormat("the cache for %d tokens", options_.cache_tokens),
+        cache_.AddLayer(backend, config.layers[index], options_.cache_type, cache_tokens_)));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Runner::ReserveLogits(std::int64_t rows) {
@@ -60,11 +113,15 @@ absl::Status Runner::ReserveLogits(std::int64_t rows) {
 }
 
 absl::Status Runner::Run(std::span<const Chunk> chunks, std::span<Draw> draws) {
-  absl::Status status = CatchOutOfMemory([&] { return Queue(chunks, draws); });
+  const Shape shape = ShapeOf(chunks);
+  const absl::StatusOr<Pass> pass = CatchOutOfMemory([&] { return Stage(shape, chunks, draws); });
+  absl::Status status = lockstep_.CheckAlike(pass.status(), DigestOf(chunks), "their requests");
+  if (status.ok()) status = CatchOutOfMemory([&] { return Queue(shape, *pass, draws); });
   // It waits even if queueing failed, so that no work is left that uses the host's memory.
   const absl::Status waited = stream_.Synchronize();
   if (status.ok() || absl::IsInternal(waited)) status = waited;
   if (status.ok()) sampler_.Collect(draws);
+  status = lockstep_.CheckAlike(status, DigestOf(draws), "the tokens that they draw");
   needs_clearing_ = !status.ok() || std::ranges::any_of(draws, [](const Draw& draw) {
     return draw.result.actual.token == Sample::kNotFinite;
   });
@@ -82,7 +139,11 @@ Runner::Shape Runner::ShapeOf(std::span<const Chunk> chunks) const {
   const std::int64_t size = std::min(PaddedSize(shape.sequences), options_.sequences);
   // On a CPU a row of padding costs far more than a graph saves.
   const bool can_pad = size == shape.sequences || backend_->Describe().backend != "cpu";
-  if (shape.longest != 1 || shape.draws != shape.sequences || !can_pad) return shape;
+  // Work on the host cannot be captured, and a capture that failed on one rank would hang the
+  // others.
+  const bool can_capture = model_->host == nullptr && model_->ranks.ranks() <= 1;
+  if (shape.longest != 1 || shape.draws != shape.sequences || !can_pad || !can_capture)
+    return shape;
   std::int64_t context = options_.context;
   for (const std::int64_t tokens : kShortContexts) {
     if (shape.pages * kPageTokens <= tokens) context = std::min(context, tokens);
@@ -97,6 +158,8 @@ Runner::Shape Runner::ShapeOf(std::span<const Chunk> chunks) const {
 
 absl::StatusOr<Pass> Runner::Stage(const Shape& shape, std::span<const Chunk> chunks,
                                    std::span<const Draw> draws) {
+  if (shape.draws > options_.sequences) NYBBLE_RETURN_IF_ERROR(ReserveLogits(RowsAtOnce()));
+  if (needs_clearing_) NYBBLE_RETURN_IF_ERROR(decoder_.Clear(stream_));
   NYBBLE_RETURN_IF_ERROR(inputs_.Reset(*backend_, 0));
   const Staging::Place tokens = inputs_.Add(1, shape.tokens);
   const Staging::Place positions = inputs_.Add(1, shape.tokens);
@@ -109,7 +172,12 @@ absl::StatusOr<Pass> Runner::Stage(const Shape& shape, std::span<const Chunk> ch
   const Staging::Place scales = inputs_.Add(scales_queries ? shape.tokens : 0, 1);
   // The table is last and transposed, so that only as much is sent as the longest context needs.
   const std::int64_t used_pages = PagesOf(std::ranges::max(chunks, {}, PagesOf));
-  const Staging::Place pages = inputs_.Add(used_pages, shape.sequences);
+  // That of the layers with a window lies beside it, if they have their own.
+  const std::int64_t window_column = window() != 0 ? shape.sequences : 0;
+  const Staging::Place pages = inputs_.Add(used_pages, window_column + shape.sequences);
+  const auto table = [&](std::int64_t column) {
+    return pages.view.Rows(0, shape.pages).Columns(column, shape.sequences).Transposed();
+  };
 
   wanted_.clear();
   std::int64_t row = 0;
@@ -118,7 +186,8 @@ absl::StatusOr<Pass> Runner::Stage(const Shape& shape, std::span<const Chunk> ch
     offsets.words[index] = static_cast<std::int32_t>(row);
     lengths.words[index] = static_cast<std::int32_t>(chunk.end());
     for (std::int64_t page = 0; page < PagesOf(chunk); ++page) {
-      pages.words[page * shape.sequences + index] = chunk.pages[page];
+      pages.words[page * pages.view.columns + index] = chunk.pages[page];
+      pages.words[page * pages.view.columns + window_column + index] = chunk.window_pages[page];
     }
     std::ranges::copy(chunk.tokens, &tokens.words[row]);
     const std::span own_positions = positions.words.subspan(row, chunk.tokens.size());
@@ -150,26 +219,35 @@ absl::StatusOr<Pass> Runner::Stage(const Shape& shape, std::span<const Chunk> ch
               .wanted = wanted_,
               .offsets = offsets.view,
               .lengths = lengths.view,
-              .pages = pages.view.Rows(0, shape.pages).Transposed(),
+              .pages = table(0),
               .longest = static_cast<int>(shape.longest),
+              .window_pages = table(window_column),
               .context = options_.context,
               .query_scales = scales_queries ? std::optional(scales_view) : std::nullopt};
 }
 
-absl::Status Runner::Queue(std::span<const Chunk> chunks, std::span<Draw> draws) {
-  const Shape shape = ShapeOf(chunks);
-  const std::int64_t at_once = std::max(options_.sequences, kScoredRows);
-  if (shape.draws > options_.sequences) NYBBLE_RETURN_IF_ERROR(ReserveLogits(at_once));
+Pass Runner::OnHost(Pass pass) const {
+  for (TensorView* view : {&pass.tokens, &pass.positions, &pass.offsets, &pass.lengths, &pass.pages,
+                           &pass.window_pages}) {
+    *view = inputs_.OnHost(*view);
+  }
+  if (pass.query_scales) pass.query_scales = inputs_.OnHost(*pass.query_scales);
+  return pass;
+}
+
+std::int64_t Runner::RowsAtOnce() const { return std::max(options_.sequences, kScoredRows); }
+
+absl::Status Runner::Queue(const Shape& shape, const Pass& pass, std::span<Draw> draws) {
+  const std::int64_t at_once = RowsAtOnce();
   const auto logits = [&](std::int64_t rows) {
     return logits_.View(DType::kF32, rows, model_->vocabulary_size());
   };
-  if (needs_clearing_) NYBBLE_RETURN_IF_ERROR(decoder_.Clear(stream_));
-  NYBBLE_ASSIGN_OR_RETURN(const Pass pass, Stage(shape, chunks, draws));
   if (shape.has_graph) {
     NYBBLE_RETURN_IF_ERROR(QueueDecoding(shape, pass, logits(shape.draws)));
     return QueueDraws(draws, 0, logits(std::ssize(draws)));
   }
-  NYBBLE_ASSIGN_OR_RETURN(const TensorView states, decoder_.RunLayers(stream_, *cache_, pass));
+  NYBBLE_ASSIGN_OR_RETURN(const TensorView states,
+                          decoder_.RunLayers(stream_, cache_, pass, OnHost(pass)));
   for (std::int64_t first = 0; first < shape.draws; first += at_once) {
     const std::int64_t rows = std::min(at_once, shape.draws - first);
     NYBBLE_RETURN_IF_ERROR(decoder_.RunOutput(stream_, states.Rows(first, rows), logits(rows)));
@@ -186,7 +264,8 @@ absl::Status Runner::QueueDraws(std::span<Draw> draws, std::int64_t first,
 
 absl::Status Runner::QueueDecoding(const Shape& shape, const Pass& pass, const TensorView& logits) {
   const auto queue = [&]() -> absl::Status {
-    NYBBLE_ASSIGN_OR_RETURN(const TensorView states, decoder_.RunLayers(stream_, *cache_, pass));
+    NYBBLE_ASSIGN_OR_RETURN(const TensorView states,
+                            decoder_.RunLayers(stream_, cache_, pass, OnHost(pass)));
     return decoder_.RunOutput(stream_, states, logits);
   };
   const auto known = graphs_.find(shape);

@@ -23,6 +23,10 @@ PagePool::Tokens Scheduler::Sequence::TokensOf(std::int64_t page) const {
   return std::span(tokens).subspan(page * kPageTokens).first<kPageTokens>();
 }
 
+Scheduler::Scheduler(const Limits& limits) : limits_(limits), pool_(limits.pages) {
+  if (limits.window != 0) windows_.emplace(pool_, limits.window_pages, limits.window);
+}
+
 void Scheduler::Add(RequestId id, std::vector<Token> tokens, std::int64_t first_wanted) {
   waiting_.emplace(id, Sequence{std::move(tokens), first_wanted});
 }
@@ -30,8 +34,8 @@ void Scheduler::Add(RequestId id, std::vector<Token> tokens, std::int64_t first_
 std::vector<Chunk> Scheduler::Next() {
   const std::int64_t earlier_preemptions = preemptions_;
   for (auto each = running_.begin(); each != running_.end();) {
-    if (each->second.MissingPages() <= pool_.available()) {
-      TakePages(each++->second);
+    if (MakeRoom(each->second)) {
+      ++each;
       continue;
     }
     if (std::next(each) == running_.end()) ++each;  // It is the youngest itself.
@@ -40,17 +44,20 @@ std::vector<Chunk> Scheduler::Next() {
 
   std::vector<Chunk> batch;
   std::int64_t spare = limits_.batch - running();  // Beyond one token for each.
-  const auto add = [&](RequestId id, const Sequence& sequence) {
-    const std::int64_t count = std::min(std::ssize(sequence.tokens) - sequence.cached, 1 + spare);
+  const auto add = [&](RequestId id, Sequence& sequence) {
+    std::int64_t count = std::min(std::ssize(sequence.tokens) - sequence.cached, 1 + spare);
+    if (windows_)
+      count = windows_->Extend(sequence.cached + count, sequence.window) - sequence.cached;
     spare -= count - 1;
     batch.push_back(
         {.id = id,
          .start = sequence.cached,
          .tokens = std::span(sequence.tokens).subspan(sequence.cached, count),
          .wanted = std::max<std::int64_t>(0, sequence.cached + count - sequence.first_wanted),
-         .pages = sequence.pages});
+         .pages = sequence.pages,
+         .window_pages = windows_ ? sequence.window.pages : sequence.pages});
   };
-  for (const auto& [id, sequence] : running_) add(id, sequence);
+  for (auto& [id, sequence] : running_) add(id, sequence);
   while (preemptions_ == earlier_preemptions && spare > 0 && AdmitOldest()) {
     --spare;
     add(running_.rbegin()->first, running_.rbegin()->second);
@@ -58,20 +65,33 @@ std::vector<Chunk> Scheduler::Next() {
   return batch;
 }
 
+bool Scheduler::MakeRoom(Sequence& sequence) {
+  if (sequence.MissingPages() > pool_.available()) return false;
+  if (windows_ && windows_->Extend(sequence.cached + 1, sequence.window) == sequence.cached)
+    return false;
+  TakePages(sequence);
+  return true;
+}
+
 // A request starts with the pages for all its tokens so far.
 bool Scheduler::AdmitOldest() {
   if (waiting_.empty() || running() == limits_.sequences) return false;
   Sequence& sequence = waiting_.begin()->second;
   std::vector<Page> found;
-  // Each that runs keeps a page to grow into, or else this one would soon be preempted.
-  std::int64_t needed = sequence.MissingPages() + running();
   for (std::int64_t index = 0; index < sequence.first_wanted / kPageTokens; ++index) {
-    const std::optional<Page> page = pool_.Find(PageBefore(found, index), sequence.TokensOf(index));
+    const std::optional<Page> page =
+        pool_.Find(pool_.KeyOf(PageBefore(found, index), sequence.TokensOf(index)));
     if (!page) break;
     found.push_back(*page);
-    if (pool_.IsHeld(*page)) --needed;
   }
+  if (windows_) found.resize(windows_->Resumable(found));
+  const auto is_held = [&](Page page) { return pool_.IsHeld(page); };
+  // Each that runs keeps a page to grow into, or else this one would soon be preempted.
+  const std::int64_t needed =
+      sequence.MissingPages() + running() - std::ranges::count_if(found, is_held);
   if (needed > pool_.available()) return false;
+  if (windows_ && !windows_->Admit(found, std::ssize(sequence.tokens), running(), sequence.window))
+    return false;
   for (const Page page : found) pool_.Hold(page);
   sequence.cached = std::ssize(found) * kPageTokens;
   sequence.pages = std::move(found);
@@ -92,7 +112,11 @@ void Scheduler::TakePages(Sequence& sequence) {
 }
 
 // The last go first, since a page is of no use without those before it.
-void Scheduler::ReleasePages(Sequence& sequence) {
+void Scheduler::ReleasePages(Sequence& sequence, bool spoiled) {
+  if (windows_) windows_->Release(sequence.window, spoiled);
+  for (const Page page : sequence.pages) {
+    if (spoiled) pool_.Forget(page);
+  }
   for (; !sequence.pages.empty(); sequence.pages.pop_back()) pool_.Release(sequence.pages.back());
   sequence.cached = 0;
 }
@@ -101,11 +125,14 @@ void Scheduler::Commit(const Chunk& chunk) {
   Sequence& sequence = running_.at(chunk.id);
   sequence.cached = chunk.end();
   sequence.first_wanted = std::max(sequence.first_wanted, sequence.cached);
-  if (!limits_.reuse_prefixes) return;
   std::vector<Page>& pages = sequence.pages;
-  for (std::int64_t index = chunk.start / kPageTokens; index < chunk.end() / kPageTokens; ++index) {
-    pages[index] = pool_.Publish(pages[index], PageBefore(pages, index), sequence.TokensOf(index));
+  const std::int64_t published = limits_.reuse_prefixes ? chunk.end() / kPageTokens : 0;
+  for (std::int64_t index = chunk.start / kPageTokens; index < published; ++index) {
+    pages[index] = pool_.Publish(pages[index],
+                                 pool_.KeyOf(PageBefore(pages, index), sequence.TokensOf(index)));
+    if (windows_) windows_->Publish(index, pages[index], sequence.window);
   }
+  if (windows_) windows_->Slide(sequence.cached, sequence.window);
 }
 
 void Scheduler::Append(RequestId id, Token token) { running_.at(id).tokens.push_back(token); }
@@ -113,11 +140,7 @@ void Scheduler::Append(RequestId id, Token token) { running_.at(id).tokens.push_
 void Scheduler::Remove(RequestId id, bool spoiled) {
   waiting_.erase(id);
   const auto removed = running_.extract(id);
-  if (removed.empty()) return;
-  for (const Page page : removed.mapped().pages) {
-    if (spoiled) pool_.Forget(page);
-  }
-  ReleasePages(removed.mapped());
+  if (!removed.empty()) ReleasePages(removed.mapped(), spoiled);
 }
 
 }  // namespace nybble::models

@@ -3,10 +3,12 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "models/engine/page_pool.h"
+#include "models/engine/window_pages.h"
 #include "nybble/request.h"
 
 namespace nybble::models {
@@ -18,6 +20,7 @@ struct Chunk {
   std::span<const Token> tokens;
   std::int64_t wanted;  // So many of the last tokens' logits are needed.
   std::span<const Page> pages;
+  std::span<const Page> window_pages;  // The same, for the layers with a window.
 
   std::int64_t end() const { return start + std::ssize(tokens); }
 };
@@ -35,9 +38,15 @@ class Scheduler {
     std::int64_t sequences;
     std::int64_t batch;
     bool reuse_prefixes = true;
+    // If it is not zero, layers with a window have a pool of their own. See `WindowPages`.
+    std::int64_t window = 0;
+    std::int64_t window_pages = 0;
   };
 
-  explicit Scheduler(const Limits& limits) : limits_(limits), pool_(limits.pages) {}
+  explicit Scheduler(const Limits& limits);
+  // Its two pools are linked.
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
 
   // Ids ascend. The logits of the tokens from `first_wanted` on are needed, and that is one of
   // them.
@@ -53,6 +62,7 @@ class Scheduler {
   std::int64_t waiting() const { return std::ssize(waiting_); }
   std::int64_t running() const { return std::ssize(running_); }
   std::int64_t held_pages() const { return pool_.held(); }
+  std::int64_t held_window_pages() const { return windows_ ? windows_->held() : 0; }
   std::int64_t preemptions() const { return preemptions_; }
 
  private:
@@ -61,18 +71,22 @@ class Scheduler {
     std::int64_t first_wanted;
     std::int64_t cached = 0;  // The tokens whose keys and values are in its pages.
     std::vector<Page> pages = {};
+    WindowPages::Table window = {};
 
     std::int64_t MissingPages() const;
     PagePool::Tokens TokensOf(std::int64_t page) const;
   };
 
+  // Takes the pages that its next token needs, if there are enough.
+  bool MakeRoom(Sequence& sequence);
   bool AdmitOldest();
   void PreemptYoungest();
   void TakePages(Sequence& sequence);
-  void ReleasePages(Sequence& sequence);
+  void ReleasePages(Sequence& sequence, bool spoiled = false);
 
   Limits limits_;
   PagePool pool_;
+  std::optional<WindowPages> windows_;
   // Every running request is older than every waiting one.
   std::map<RequestId, Sequence> running_;
   std::map<RequestId, Sequence> waiting_;

@@ -38,6 +38,12 @@ class Staging {
             {device_.data() + first * kWordBytes, DType::kI32, rows, columns}};
   }
 
+  // The host's copy of a view that lies in a `Place`.
+  TensorView OnHost(TensorView view) const {
+    view.data = host_.data() + (static_cast<std::byte*>(view.data) - device_.data());
+    return view;
+  }
+
   absl::Status Send(Stream& stream) const {
     return stream.Run(
         Upload{.from = host_.bytes().first(used_ * kWordBytes), .to = device_.data()});

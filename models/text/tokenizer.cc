@@ -217,6 +217,7 @@ absl::StatusOr<std::vector<Token>> Tokenizer::EncodeAround(
     absl::FunctionRef<std::optional<Token>(std::string_view rest)> match) const {
   std::vector<Token> tokens;
   if (options.add_ends && adds_bos_) tokens.push_back(*bos_);
+  bool strips_start = false;
   for (bool is_first = true; !text.empty() && tokens.size() < options.most_tokens;
        is_first = false) {
     std::size_t plain = 0;
@@ -226,6 +227,7 @@ absl::StatusOr<std::vector<Token>> Tokenizer::EncodeAround(
       if (special) break;
     }
     std::string_view before = text.substr(0, plain);
+    if (strips_start) before = SkipWhiteSpace(before);
     if (special && strip_before_.contains(*special)) before = TrimWhiteSpace(before);
     if (!before.empty()) {
       NYBBLE_ASSIGN_OR_RETURN(const std::string stretch, normalizer_.Normalize(before, is_first));
@@ -234,7 +236,7 @@ absl::StatusOr<std::vector<Token>> Tokenizer::EncodeAround(
     if (!special) break;
     tokens.push_back(*special);
     text.remove_prefix(plain + vocabulary_->spelling(*special).size());
-    if (strip_after_.contains(*special)) text = SkipWhiteSpace(text);
+    strips_start = strip_after_.contains(*special);
   }
   if (options.add_ends && adds_eos_) tokens.push_back(*eos_);
   tokens.resize(std::min(tokens.size(), options.most_tokens));

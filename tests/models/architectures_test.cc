@@ -1,88 +1,21 @@
-// Each architecture on every backend, beside transformers and llama.cpp. make_models.py wrote the
-// models, and their logits after each of the last few of 40 tokens.
+// Each architecture on every backend, beside transformers and llama.cpp.
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <cmath>
-#include <cstddef>
-#include <filesystem>
 #include <map>
 #include <string>
-#include <tuple>
+#include <utility>
 #include <vector>
 
-#include "nybble/model_file.h"
 #include "tests/formats/every_backend.h"
 #include "tests/models/loaded_model.h"
+#include "tests/models/peer_models.h"
 
 namespace nybble::testing {
 namespace {
-
-using Logits = std::vector<float>;
-
-constexpr int kScoredPositions = 6;
-// The logits' root mean square is about 1. The cache's f16 alone moves them by up to 0.004.
-constexpr float kHighBound = 0.01F;
-constexpr float kDefaultBound = 0.025F;
-
-// By model, and then by whose they are.
-const std::map<std::string, std::map<std::string, Logits>>& PeerLogits() {
-  static const auto all = [] {
-    std::map<std::string, std::map<std::string, Logits>> logits;
-    const ModelFile file = ModelFile::Open(Fixture("models/logits.safetensors")).value();
-    for (const TensorInfo& tensor : file.tensors()) {
-      const std::size_t slash = tensor.name.find('/');
-      logits[tensor.name.substr(0, slash)][tensor.name.substr(slash + 1)] =
-          file.ReadFloats(tensor.name).value();
-    }
-    return logits;
-  }();
-  return all;
-}
-
-// Its folder, and its GGUF file if it has one.
-std::vector<std::string> PathsOf(const std::string& name) {
-  const std::string folder = Fixture("models/" + name);
-  if (!PeerLogits().at(name).contains("llama.cpp")) return {folder};
-  return {folder, folder + ".gguf"};
-}
-
-Tokens FixtureTokens(int count = 40) {
-  Tokens tokens(count);
-  for (int i = 0; i < count; ++i) tokens[i] = i * 37 % 47;
-  return tokens;
-}
-
-// Its last `steps` tokens go one at a time.
-Request Scoring(const Tokens& tokens, int steps) {
-  const Tokens prompt(tokens.begin(), tokens.end() - steps);
-  return {.prompt = prompt,
-          .most_tokens = steps + 1,
-          .stop_at_end = false,
-          .forced = {tokens.end() - steps, tokens.end()},
-          .logits = true,
-          .predict_from = std::min(std::ssize(prompt), std::ssize(tokens) - kScoredPositions + 1)};
-}
-
-Logits LastLogits(const Output& output) {
-  Logits logits;
-  for (const Prediction& prediction : std::span(output.predictions).last(kScoredPositions)) {
-    logits.insert(logits.end(), prediction.logits.begin(), prediction.logits.end());
-  }
-  return logits;
-}
-
-// Infinite if either has a NaN.
-float Distance(const Logits& first, const Logits& second) {
-  float largest = first.size() == second.size() ? 0 : INFINITY;
-  for (std::size_t i = 0; i < std::min(first.size(), second.size()); ++i) {
-    const float difference = std::abs(first[i] - second[i]);
-    largest = std::isnan(difference) ? INFINITY : std::max(largest, difference);
-  }
-  return largest;
-}
 
 class Architectures : public OnEveryBackend {
  protected:
@@ -135,12 +68,9 @@ TEST_P(Architectures, GiveThemInABatchAndFromCachedPages) {
                                                                   .batch = 50,
                                                                   .cache_tokens = reuses ? 96 : 176,
                                                                   .reuse_prefixes = reuses}));
-      for (const int steps : {30, 0, 12, 3, 39})
-        ASSERT_OK(loaded.engine.Submit(Scoring(FixtureTokens(), steps)));
-      for (const auto& [id, output] : loaded.Drain()) {
-        ASSERT_OK(output.status);
-        EXPECT_LT(Distance(LastLogits(output), expected.at("transformers")), kDefaultBound) << id;
-      }
+      ASSERT_OK_AND_ASSIGN(const float distance,
+                           DistanceInABatch(loaded, expected.at("transformers")));
+      EXPECT_LT(distance, kDefaultBound);
     }
   }
 }

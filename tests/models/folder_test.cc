@@ -52,8 +52,8 @@ TEST_F(Folders, WhatIsNotBuiltIsNamedBeforeAnythingIsPacked) {
 TEST_F(Folders, WhatIsMissingOrDamagedIsNamed) {
   EXPECT_THAT(LoadWith("llama", R"("tie_word_embeddings": false)"),
               StatusIs(StatusCode::kNotFound, "lm_head.weight"));
-  EXPECT_THAT(LoadWith("llama", R"("intermediate_size": 25)"),
-              StatusIs(StatusCode::kDataLoss, "model.layers.0.mlp.gate_proj.weight", "25 x 16"));
+  EXPECT_THAT(LoadWith("llama", R"("intermediate_size": 33)"),
+              StatusIs(StatusCode::kDataLoss, "model.layers.0.mlp.gate_proj.weight", "33 x 16"));
   EXPECT_THAT(LoadWith("llama", ""), StatusIs(StatusCode::kDataLoss, "config.json", "JSON"));
   for (const char* file : {"config.json", "tokenizer.json"}) {
     const CopiedFolder folder("models/llama");

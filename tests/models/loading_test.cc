@@ -225,6 +225,33 @@ TEST_F(Llama, ExpertsMayHaveATensorEach) {
               StatusIs(StatusCode::kDataLoss, "2 x 48 x 32"));
 }
 
+// Each is a launch on a GPU.
+TEST_F(Llama, ALayerTakesFewOperations) {
+  using enum OperationKind;
+  using Kinds = std::vector<OperationKind>;
+  for (const auto& [name, feed_forward] :
+       {std::pair("llama", Kinds{kLinear, kLinear}),
+        {"qwen3moe", {kLinear, kRoute, kGroupedLinear, kGroupedLinear, kCombine}}}) {
+    ASSERT_OK_AND_ASSIGN(LoadedModel loaded, LoadedModel::From(*backend_, RandomModel(name)));
+    mock_->ClearLog();
+    ASSERT_OK(loaded.engine.Generate({.prompt = {1, 2}, .most_tokens = 1}));
+    Kinds expected = {kFill, kUpload, kDequantize};
+    for (int layer = 0; layer < 2; ++layer) {
+      expected.insert(expected.end(), {kMultiLinear, kRope, kPagedAttention, kLinear});
+      expected.insert(expected.end(), feed_forward.begin(), feed_forward.end());
+    }
+    expected.insert(expected.end(), {kLinear, kSample});
+    Kinds kinds;
+    for (const MockCall& call : mock_->Calls()) {
+      if (call.operation &&
+          (kinds.empty() || kinds.back() != kUpload || call.operation->kind() != kUpload)) {
+        kinds.push_back(call.operation->kind());
+      }
+    }
+    EXPECT_EQ(kinds, expected) << name;
+  }
+}
+
 TEST_F(Llama, TheOutputMayHaveABias) {
   TestModel model = RandomModel("qwen2");
   std::vector<float> expected =

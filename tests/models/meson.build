@@ -30,6 +30,8 @@ test(
     'engine_test.cc',
     'folder_test.cc',
     'loading_test.cc',
+    'placement_test.cc',
+    'ranks_test.cc',
     'request_test.cc',
     'results_test.cc',
     'scheduler_test.cc',
@@ -38,6 +40,7 @@ test(
     'tokenizer_families_test.cc',
     'tokenizer_json_test.cc',
     'tokenizer_test.cc',
+    'windows_test.cc',
     dependencies: [test_dep, models_internal_dep, test_models_dep],
     kwargs: test_build,
   ),
@@ -46,3 +49,24 @@ test(
   suite: ['models', 'cpu', 'mock', 'cuda', 'hip'],
   kwargs: test_run,
 )
+
+# Without MPI, tests/sharding reports the skip.
+if nybble_mpi_dep.found() and mpirun.found()
+  test(
+    'example-generate_on_ranks',
+    find_program('python3'),
+    args: [
+      files('mpi_example_test.py'),
+      mpirun.full_path(),
+      executable(
+        'generate_on_ranks',
+        '../../docs/examples/generate_on_ranks.cc',
+        dependencies: [models_dep, nybble_mpi_dep],
+        kwargs: test_build,
+      ),
+    ],
+    env: mpi_env,
+    suite: ['sharding', 'docs'],
+    timeout: 300,
+  )
+endif

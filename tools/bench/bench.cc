@@ -17,9 +17,10 @@ class BenchCommand final : public Command {
     if (!options_.whole_model.empty()) return bench::BenchWholeModel(options_);
     if (options_.prompt_tokens || options_.generated_tokens || !options_.depths.empty() ||
         !options_.sequences.empty() || options_.waiting || !options_.cache.empty() ||
-        options_.repetitions || options_.batch) {
+        !options_.gpu_memory.empty() || options_.repetitions || options_.batch) {
       return BadUsage(
           "--prompt-tokens, --generated-tokens, --depth, --sequences, --waiting, --cache, "
+          "--gpu-memory, "
           "--repetitions and --batch need --model");
     }
     const bool experts = options_.experts.has_value();

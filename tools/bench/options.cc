@@ -128,6 +128,7 @@ std::vector<cli::Argument> Options::Arguments() {
              {"--waiting", "For --model: more requests that only wait while those generate",
               &waiting}),
       cli::CacheArgument(&cache),
+      cli::GpuMemoryArgument(&gpu_memory),
       Within(1, kMostRepetitions, {"--repetitions", "For --model (default: 5)", &repetitions}),
       Within(1, kMostTokens,
              {"--batch", "For --model: the most tokens in one pass (default: 512)", &batch})};

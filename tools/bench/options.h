@@ -64,6 +64,7 @@ struct Options {
   std::vector<std::int64_t> sequences;
   std::optional<std::int64_t> waiting;
   std::string cache;
+  std::string gpu_memory;
   std::optional<std::int64_t> repetitions;
   std::optional<std::int64_t> batch;
 };

@@ -222,7 +222,8 @@ absl::Status BenchWholeModel(const Options& given) {
   cli::ModelOptions options = {.backend = given.backend,
                                .threads = given.threads,
                                .precision = given.precision,
-                               .batch_invariant = given.batch_invariant};
+                               .batch_invariant = given.batch_invariant,
+                               .gpu_memory = given.gpu_memory};
   if (!given.cache.empty()) options.cache = given.cache;
   if (!given.activations.empty()) options.activations = given.activations.front();
   options.batch = given.batch.value_or(options.batch);

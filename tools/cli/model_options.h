@@ -25,6 +25,7 @@ struct ModelOptions {
   std::string cache = "f16";
   std::int64_t batch = 512;
   bool batch_invariant = false;
+  std::string gpu_memory = {};
 
   void AddArguments(std::vector<Argument>& arguments);
 };
@@ -34,6 +35,13 @@ inline Argument CacheArgument(std::string* cache) {
           .help = "The type of a model's KV cache; 8-bit halves its memory",
           .target = cache,
           .choices = {"f16", "bf16", "8-bit"}};
+}
+
+inline Argument GpuMemoryArgument(std::string* size) {
+  return {"--gpu-memory",
+          "The most GPU memory to take, such as 8GiB; the CPU runs what does not fit (default: "
+          "what is free)",
+          size};
 }
 
 inline Argument GgufArgument(std::string* path) {

@@ -14,6 +14,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "nybble/communicator.h"
 #include "nybble/compute_backend.h"
 #include "nybble/export.h"
 #include "nybble/request.h"
@@ -26,6 +27,26 @@ struct LanguageModelOptions {
   // Is told how much is loaded, on the calling thread.
   std::function<void(std::int64_t done, std::int64_t total)> progress = {};
   std::string lora = {};  // An adapter to apply: a peft folder or a GGUF file.
+
+  // What does not fit on a GPU runs on the CPU. This caps the bytes that the model and one engine
+  // take there; zero leaves it to free memory.
+  std::int64_t gpu_memory = 0;
+  // The placement leaves room for a cache of so many tokens. Zero means 4096, or the trained
+  // context.
+  std::int64_t context = 0;
+  int host_threads = 0;  // For what runs on the CPU. Zero means every core.
+  // Splits the heads, hidden values and experts between its ranks. Each must then make the same
+  // calls in the same order, on the model and on its engines. See docs/engine.md.
+  Communicator communicator = {};
+};
+
+// Where a model's weights lie. If any are on the host, the embeddings are.
+struct Placement {
+  std::int64_t device_bytes = 0;
+  std::int64_t host_bytes = 0;
+  int host_layers = 0;           // So many of the first layers run on the CPU.
+  int host_expert_layers = 0;    // And the experts of so many.
+  std::int64_t limit_bytes = 0;  // `gpu_memory`.
 };
 
 // A shared handle to a model's weights on a device, and its tokenizer. They never change, so any
@@ -42,6 +63,7 @@ class NYBBLE_API LanguageModel {
   LanguageModel(const LanguageModel&) = default;
   LanguageModel& operator=(const LanguageModel&) = default;
 
+  const Placement& placement() const;
   std::int64_t vocabulary_size() const;
   std::int64_t trained_context() const;
 

@@ -162,6 +162,32 @@ TEST_F(ModelCommand, BenchTimesAPromptAndStepsAtEachDepth) {
   EXPECT_THAT(Run(arguments).out, HasSubstr("tokens/s"));
 }
 
+TEST_F(ModelCommand, GenerateTakesAFolderAndAnAdapter) {
+  const auto tokens_of = [&](const std::string& model, const std::string& lora) {
+    return RunForJson({"generate", Fixture("models/" + model), "--lora",
+                       lora.empty() ? "" : Fixture("models/" + lora), "--backend", "cpu",
+                       "--prompt", "", "--greedy", "--ignore-end", "-n", "8"})
+        .at("tokens");
+  };
+  EXPECT_EQ(tokens_of("llama", ""), tokens_of("llama.gguf", ""));
+  EXPECT_EQ(tokens_of("llama", "llama_lora"), tokens_of("llama.gguf", "llama_lora.gguf"));
+  EXPECT_NE(tokens_of("llama", "llama_lora"), tokens_of("llama", ""));
+}
+
+TEST_F(ModelCommand, SaysHowItPlacedAModel) {
+  const auto within = [&](const std::string& size) {
+    return Run({"generate", folder_.Write("m.gguf", RandomModel("qwen3moe").Gguf()), "--backend",
+                "mock", "--prompt", "a", "--greedy", "-n", "8", "--batch", "1", "--gpu-memory",
+                size});
+  };
+  const Outcome whole = within("1 GB");
+  const Outcome placed = within("0.26MiB");
+  EXPECT_THAT(whole.err, ::testing::Not(HasSubstr("CPU")));
+  EXPECT_THAT(placed.err, HasSubstr("on the CPU: the embeddings, the experts of "));
+  EXPECT_EQ(placed.out, whole.out);
+  ExpectOneLine(within("100k"), 1, "room for 0.1 MiB");
+}
+
 TEST_F(ModelCommand, BadInputGetsOneLine) {
   ExpectOneLine(Run(With("generate", {}, RandomModel("mamba"))), 1, "architecture \"mamba\"");
   ExpectOneLine(Run({"generate", folder_ / "absent"}), 1, "absent");
@@ -175,6 +201,8 @@ TEST_F(ModelCommand, BadInputGetsOneLine) {
                                                      {"--top-k", "-1"},
                                                      {"--repeat-penalty", "0"},
                                                      {"--bias", "7"},
+                                                     {"--gpu-memory", "8"},
+                                                     {"--gpu-memory", "-1GiB"},
                                                      {"--prompt", "a", "--file", "b"}}) {
     ExpectOneLine(Run(With("generate", bad)), 2, bad[0]);
   }

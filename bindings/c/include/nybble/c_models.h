@@ -20,6 +20,9 @@ typedef int32_t NybbleToken;
 typedef struct NybbleLanguageModelOptions {
   size_t struct_size;
   const char* splitting_rule;
+  const char* lora;
+  int64_t gpu_memory;
+  int64_t context;
 } NybbleLanguageModelOptions;
 
 typedef struct NybbleLanguageModelInfo {
