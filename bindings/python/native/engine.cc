@@ -151,6 +151,19 @@ nb::tuple DescribeToken(const LanguageModel& model, Token token) {
                         info.is_special, info.is_end);
 }
 
+LanguageModel LoadLanguageModel(ComputeBackend& backend, const nb::bytes& path,
+                                const std::string& splitting_rule, const nb::bytes& lora,
+                                std::int64_t gpu_memory, std::int64_t context, int host_threads) {
+  const std::string_view name(path.c_str(), path.size());
+  const LanguageModelOptions options = {.splitting_rule = splitting_rule,
+                                        .lora = {lora.c_str(), lora.size()},
+                                        .gpu_memory = gpu_memory,
+                                        .context = context,
+                                        .host_threads = host_threads};
+  const nb::gil_scoped_release released;
+  return Check(LanguageModel::Load(backend, name, options));
+}
+
 Engine CreateEngine(const LanguageModel& model, std::int64_t context, std::int64_t sequences,
                     std::int64_t batch, std::int64_t cache_tokens, std::uint8_t cache_type,
                     bool reuse_prefixes, bool batch_invariant, std::uint8_t activations,
@@ -172,6 +185,7 @@ void DefineEngines(nb::module_& module) {
   nb::class_<LanguageModel>(module, "LanguageModel")
       .def("vocabulary_size", &LanguageModel::vocabulary_size)
       .def("trained_context", &LanguageModel::trained_context)
+      .def("host_bytes", [](const LanguageModel& model) { return model.placement().host_bytes; })
       .def("bos", &LanguageModel::bos)
       .def("eos", &LanguageModel::eos)
       .def("describe", DescribeToken)
@@ -183,14 +197,7 @@ void DefineEngines(nb::module_& module) {
       .def("detokenize", [](const LanguageModel& model, const std::vector<Token>& tokens) {
         return ToPython(Check(model.Detokenize(tokens)));
       });
-  module.def("load_language_model", [](ComputeBackend& backend, const nb::bytes& path,
-                                       const std::string& splitting_rule, const nb::bytes& lora) {
-    const LanguageModelOptions options = {.splitting_rule = splitting_rule,
-                                          .lora = {lora.c_str(), lora.size()}};
-    const std::string_view name(path.c_str(), path.size());
-    const nb::gil_scoped_release released;
-    return Check(LanguageModel::Load(backend, name, options));
-  });
+  module.def("load_language_model", LoadLanguageModel);
 
   nb::class_<Engine>(module, "Engine")
       .def("context", [](const Engine& engine) { return engine.options().context; })

@@ -32,6 +32,9 @@ class LanguageModel:
 
     `splitting_rule` is for a file whose tokenizer names none, or the wrong one. `lora` is an
     adapter to apply. `chat_template` is the text of one in Jinja, to use in place of the file's.
+
+    What does not fit on a GPU, or in `gpu_memory` bytes of it, beside a cache of `context` tokens,
+    runs on `host_threads` of the CPU.
     """
 
     def __init__(
@@ -41,12 +44,21 @@ class LanguageModel:
         *,
         splitting_rule: str = "",
         lora: str | os.PathLike[str] | None = None,
+        gpu_memory: int | None = None,
+        context: int | None = None,
+        host_threads: int = 0,
         chat_template: str | None = None,
     ) -> None:
         self._given_template = chat_template
         with finding_a_file():
             self._native = _core.load_language_model(
-                backend._native, os.fsencode(path), splitting_rule, os.fsencode(lora or "")
+                backend._native,
+                os.fsencode(path),
+                splitting_rule,
+                os.fsencode(lora or ""),
+                gpu_memory or 0,
+                context or 0,
+                host_threads,
             )
 
     @property
@@ -56,6 +68,11 @@ class LanguageModel:
     @property
     def trained_context(self) -> int:
         return self._native.trained_context()
+
+    @property
+    def host_bytes(self) -> int:
+        """Of the weights that did not fit on the GPU."""
+        return self._native.host_bytes()
 
     def tokenize(self, text: str | Template | Iterable[str | Template]) -> list[int]:
         """A prompt's tokens, with the one that the model starts a text with."""

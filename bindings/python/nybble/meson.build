@@ -8,6 +8,7 @@ python.install_sources(
   '_chat/calls.py',
   '_chat/disguise.py',
   '_chat/grammar.py',
+  '_chat/harmony.py',
   '_chat/reader.py',
   '_chat/renderer.py',
   '_chat/sandbox.py',

@@ -20,7 +20,7 @@ SPECIALS = """<s> </s> <|im_start|> <|im_end|> <|im_sep|> <think> </think> <tool
 [CALL_ID] [ARGS] [TOOL_RESULTS] [/TOOL_RESULTS] [THINK] [/THINK] <start_of_turn> <end_of_turn>
 <|turn> <turn|> <|channel> <channel|> <|tool> <tool|> <|tool_call> <tool_call|> <|tool_response>
 <tool_response|> <|"|> <|system|> <|user|> <|assistant|> <|end|> <｜User｜> <｜Assistant｜>
-@@pad@@""".split()
+<|start|> <|channel|> <|constrain|> <|message|> <|call|> <|return|> @@pad@@""".split()
 
 TEMPLATE = """{% if tools %}<|im_start|>system
 Write <tool_call>...</tool_call> for {{ tools | tojson }}<|im_end|>

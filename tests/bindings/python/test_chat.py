@@ -14,9 +14,10 @@ import nybble
 from nybble._chat import renderer
 
 WITH_TOOLS = """llama3_1 llama3_2 mistral_7b_v0_3 mistral_nemo mistral_small_3_2 ministral3 qwen2_5
-qwen3 qwen3_thinking_2507 qwen3_coder gemma4""".split()
+qwen3 qwen3_thinking_2507 qwen3_coder gemma4 gptoss""".split()
 FAMILIES = "smollm2 llama3 tinyllama deepseek_r1_distill gemma3 phi3_5 phi4 phi4_mini".split()
 FAMILIES += WITH_TOOLS
+WITH_ONE_CALL = ("llama3_1", "llama3_2", "gptoss")
 ARGUMENTS = {"city": 'Köln <"1"> [}', "days": [1, -2], "wind": True}
 
 
@@ -173,7 +174,7 @@ def written(theirs, template, message, **variables):
         **variables,
     )
     assert whole.startswith(prompt)
-    ends = r"</s>|<\|im_end\|>|<\|eot_id\|>|<turn\|>|<\|tool_response>"
+    ends = r"</s>|<\|im_end\|>|<\|eot_id\|>|<turn\|>|<\|tool_response>|<\|call\|>|<\|return\|>"
     return tokenizer().encode(re.split(ends, whole[len(prompt) :])[0]).ids
 
 
@@ -190,8 +191,8 @@ def is_allowed(turn, tokens):
 @pytest.mark.parametrize("family", WITH_TOOLS)
 def test_calls_are_read_as_each_template_writes_them(load, theirs, template, family):
     model, variables = load(template), {"enable_thinking": True}
-    all_arguments = [ARGUMENTS] if "llama" in family else [ARGUMENTS, {"city": "12"}]
-    thinks = family in ("qwen3", "qwen3_thinking_2507", "gemma4")
+    all_arguments = [ARGUMENTS] if family in WITH_ONE_CALL else [ARGUMENTS, {"city": "12"}]
+    thinks = family in ("qwen3", "qwen3_thinking_2507", "gemma4", "gptoss")
     message = calling(*all_arguments) | ({"reasoning_content": "Hm, <so"} if thinks else {})
     turn = model._template.turn(HELLO, 9999, tools=[WEATHER], variables=variables)
     forced = [*written(theirs, template, message, **variables), SPECIALS.index("</s>")]
@@ -219,7 +220,17 @@ def test_a_required_call_is_a_call(load, template, family):
     engine = nybble.Engine(load(template), context=9999, sequences=1)
     holds_json = family not in ("qwen3_coder", "gemma4")
     # It would otherwise run on in strings, in reasoning, or in a list.
-    closers = ['"', "]", "}", "</think>", "[/THINK]", "<channel|>", '<|"|>', "</tool_call>"]
+    closers = [
+        '"',
+        "]",
+        "}",
+        "</think>",
+        "[/THINK]",
+        "<channel|>",
+        '<|"|>',
+        "</tool_call>",
+        "<|end|>",
+    ]
     bias = {tokenizer().token_to_id(text): 14 for text in closers}
     bias[tokenizer().token_to_id("/")] = 99 if family == "qwen3_coder" else 0
     for seed in range(3):
@@ -243,10 +254,45 @@ def test_the_grammar_allows_what_the_template_writes(load, theirs, template, fam
     variables = {"enable_thinking": True}
     options = {"tools": [WEATHER], "tool_choice": "required", "variables": variables}
     turn = load(template)._template.turn(HELLO, 9999, **options)
-    message = calling(*[ARGUMENTS] * (1 if "llama" in family else 2)) | {"reasoning_content": "Hm"}
+    message = calling(*[ARGUMENTS] * (1 if family in WITH_ONE_CALL else 2)) | {
+        "reasoning_content": "Hm"
+    }
     assert is_allowed(turn, written(theirs, template, message, **variables))
     refusal = {"role": "assistant", "content": "No"}
     assert not is_allowed(turn, written(theirs, template, refusal, **variables))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_thinking_2507", "gptoss"])
+def test_an_answer_follows_its_reasoning(load, theirs, template, family):
+    message = {"role": "assistant", "content": '{"a": 1}', "reasoning_content": "Hm"}
+    tokens = written(theirs, template, message)
+    strict = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
+    for options in ({"schema": {"type": "object"}}, {"tools": [strict]}):
+        turn = load(template)._template.turn(HELLO, 9999, **options)
+        assert read_in_parts(turn, text_of(tokens)) == ("Hm", '{"a": 1}', [])
+        assert is_allowed(turn, tokens)
+    assert not is_allowed(load(template)._template.turn(HELLO, 9999, schema={"const": 1}), tokens)
+
+
+@pytest.mark.parametrize("family", ["gptoss"])
+def test_gpt_oss_may_speak_before_a_call_and_name_it_after_the_channel(load, template, family):
+    model = load(template)
+    text = (
+        "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>commentary<|message|>"
+        "Wait<|end|><|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json"
+        '<|message|>{"city": "a"}'
+    )
+    reply = (
+        model._template.turn(HELLO, 9999, tools=[WEATHER])
+        .reader()
+        .read(nybble.Output(0, [], text, [], 0, 0, "end", None))
+    )
+    assert (reply.reasoning, reply.text, reply.tool_calls[0].arguments) == (
+        "Hm",
+        "Wait",
+        {"city": "a"},
+    )
+    assert "Hm\n\nWait" in text_of(model.chat_prompt([*HELLO, reply.message], [WEATHER]))
 
 
 @pytest.mark.parametrize("family", sorted({*FAMILIES} - {*WITH_TOOLS}))

@@ -86,6 +86,8 @@ def test_a_failure_is_one_line(path, tmp_path):
         (["owner/absent"], b"", 1, "cannot be fetched"),
         ([path, "--context", 16], b"~" * 99, 1, "16 tokens"),
         ([path], "é".encode("latin-1"), 1, "UTF-8"),
+        ([path, "--gpu-memory", 8], b"", 2, "8GiB"),
+        ([path, "--backend", "mock", "--gpu-memory", "1.5MiB"], b"", 1, "1.5 MiB"),
         ([path, "--top-p", 2], b"", 2, "--top-p"),
     ]:
         status, out, err = run("chat", *arguments, given=given)

@@ -48,7 +48,7 @@ class Cursor:
         return value
 
 
-def _call(name: object, arguments: object) -> Call:
+def checked_call(name: object, arguments: object) -> Call:
     if isinstance(arguments, str):
         arguments = _DECODER.decode(arguments)
     if not isinstance(name, str) or not isinstance(arguments, dict):
@@ -59,7 +59,7 @@ def _call(name: object, arguments: object) -> Call:
 def _call_in(value: object) -> Call:
     if not isinstance(value, dict):
         raise ValueError("not a call")
-    return _call(value.get("name"), value.get("arguments", value.get("parameters", {})))
+    return checked_call(value.get("name"), value.get("arguments", value.get("parameters", {})))
 
 
 def _object_rule(lark: Lark, name: str, key: str, arguments: str) -> str:
@@ -209,7 +209,7 @@ class Mistral(CallSyntax):
 
     def read(self, cursor: Cursor, schemas: Schemas) -> list[Call]:
         name = cursor.match(r"\[TOOL_CALLS]\s*([^\[\s]+)(?:\[CALL_ID]\w*)?\[ARGS]")
-        return [_call(name, cursor.json())]
+        return [checked_call(name, cursor.json())]
 
     def call_rule(self, lark: Lark, name: str, arguments: str) -> str:
         id = f"({lark('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/)?"
@@ -226,7 +226,7 @@ class Gemma(CallSyntax):
 
     def read(self, cursor: Cursor, schemas: Schemas) -> list[Call]:
         cursor.expect(self.opening)
-        call = _call(cursor.match(r"call:([^{\s]+)"), self._value(cursor))
+        call = checked_call(cursor.match(r"call:([^{\s]+)"), self._value(cursor))
         cursor.accept("<tool_call|>")
         return [call]
 

@@ -11,6 +11,7 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
+from nybble._chat.harmony import HARMONY
 from nybble._chat.reader import Expectation
 from nybble._errors import ParameterError
 from nybble._request import Mask
@@ -111,18 +112,20 @@ class Grammars:
             rules.append(f"call: {' | '.join(calls)}")
             rules.append(f"calls: {syntax.calls_rule(self._term, expected.several_calls)}")
             answers.append("calls")
-            if not must_call and schema is None:
-                is_whole = syntax.is_whole_answer
-                rules.append(
-                    "TEXT: " + (r"/[^{\s](?s:.*)/" if is_whole else _without(syntax.opening))
-                )
-                answers.append("TEXT" if is_whole else "TEXT calls?")
-        if schema is not None and not must_call:
+        final = HARMONY.final_rule(self._term) if expected.is_harmony else ""
+        if not must_call and schema is not None:
             rules.append(f"json: {_json_rule(schema, True)}")
-            answers.append("json")
+            answers.append(f"{final} json")
+        elif not must_call and expected.is_harmony:
+            answers.append(f"{final} /(?s:.*)/")
+        elif not must_call and syntax and syntax.is_whole_answer:
+            answers.append(r"/[^{\s](?s:.*)/")
+        elif not must_call and syntax:
+            rules.append(f"TEXT: {_without(syntax.opening)}")
+            answers.append("TEXT calls?")
         grammar = "\n".join([*rules, f"answer: {' | '.join(answers)}"])
 
-        parameter = "schema" if "json" in answers else "tools"
+        parameter = "tools" if must_call or schema is None else "schema"
         if len(grammar) > MOST_SCHEMA_BYTES:
             raise ParameterError(parameter, "a schema may have at most 1 MiB")
         matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
@@ -135,6 +138,8 @@ class Grammars:
 
     def _start(self, expected: Expectation) -> str:
         """Reasoning is free, and the answer follows it."""
+        if expected.is_harmony:
+            return HARMONY.start_rule(self._term)
         if not (thinking := expected.thinking):
             return "start: answer"
         closing = self._term(thinking.closing)

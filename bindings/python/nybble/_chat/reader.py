@@ -69,6 +69,7 @@ class Expectation:
     thinking: Thinking | None = None
     is_thinking: bool = False  # The prompt has opened the reasoning.
     starts_with_space: bool = False  # As every text does for the model's tokenizer.
+    is_harmony: bool = False  # It has channels in place of marks.
     syntax: CallSyntax | None = None
     schemas: Schemas = dataclasses.field(default_factory=dict)
     several_calls: bool = True
@@ -98,13 +99,16 @@ class Reader:
             self._calls.append(output.text)
         else:
             self._held += output.text
-            if self._thinking:
-                reply.reasoning = self._take_reasoning(self._thinking, is_last)
-            if not self._thinking:
-                reply.text = self._take_answer(is_last)
+            self._read_text(reply, is_last)
         if is_last and self._calls:
             self._read_calls(reply)
         return reply
+
+    def _read_text(self, reply: Reply, is_last: bool) -> None:
+        if self._thinking:
+            reply.reasoning = self._take_reasoning(self._thinking, is_last)
+        if not self._thinking:
+            reply.text = self._take_answer(is_last)
 
     def _take_until(self, mark: str, is_last: bool) -> tuple[str, bool]:
         """The text that surely comes before any `mark`, and whether the mark has come."""

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from nybble._chat.calls import SYNTAXES
 from nybble._chat.disguise import Disguise, Specials
+from nybble._chat.harmony import HARMONY, HarmonyReader
 from nybble._chat.reader import THINKINGS, Expectation, Reader
 from nybble._chat.renderer import render
 from nybble._errors import ParameterError
@@ -41,7 +42,7 @@ class Turn:
         return Request(self.prompt, spelled=self.spelled, **mask, **fields)
 
     def reader(self) -> Reader:
-        return Reader(self.expected)
+        return (HarmonyReader if self.expected.is_harmony else Reader)(self.expected)
 
 
 def _copied(value: object, parameter: str) -> Any:
@@ -92,7 +93,8 @@ class _Source:
     def __init__(self, text: str) -> None:
         self.text = text
         self.thinking = next((each for each in THINKINGS if each.closing in text), None)
-        syntax = next((each for each in SYNTAXES if each.sign in text), None)
+        syntax = next((each for each in (HARMONY, *SYNTAXES) if each.sign in text), None)
+        self.is_harmony = syntax is HARMONY
         self.syntax = syntax if self.mentions("tools") else None
 
     def mentions(self, word: str) -> bool:
@@ -134,6 +136,9 @@ class _Source:
         if reasoning is not None:
             message.setdefault("thinking", reasoning)
             message["reasoning_content"] = reasoning
+        # Its template refuses both beside a call, and takes either for the reasoning.
+        if self.is_harmony and reasoning and message["content"] and message.get("tool_calls"):
+            message["thinking"], message["content"] = f"{reasoning}\n\n{message['content']}", ""
 
 
 class ChatTemplate:
@@ -191,6 +196,7 @@ class ChatTemplate:
             thinking=thinking,
             is_thinking=thinking is not None and ending.endswith(thinking.start),
             starts_with_space=self._vocabulary.adds_space,
+            is_harmony=source.is_harmony,
             syntax=syntax,
             schemas={name: each.get("parameters") or {} for name, each in functions.items()},
             several_calls=parallel_tool_calls and not isinstance(tool_choice, Mapping),

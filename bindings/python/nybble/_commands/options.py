@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,14 @@ def within(
     return number
 
 
+def size(text: str) -> int:
+    """A bare number is refused, since 8 could mean bytes or gibibytes."""
+    if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d*)?) ?([kmg])(ib|b|)", text.lower())):
+        raise argparse.ArgumentTypeError(f"{text} is not a size such as 8GiB or 500MB")
+    unit = (1000 if found[3] == "b" else 1024) ** ("kmg".index(found[2]) + 1)
+    return max(1, int(float(found[1]) * unit))
+
+
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
@@ -44,6 +53,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--splitting-rule", default="", help="How to split text, if the file does not say")
     add("--lora", help="A LoRA adapter to apply: a peft folder or a GGUF file")
     add("--backend", default="auto", help="auto, cuda, hip, cpu or mock, perhaps as in cuda:1")
+    add("--gpu-memory", type=size, help="The most to take, such as 8GiB; the CPU runs the rest")
     add("--threads", type=within(0, 1024), default=0, help="For the CPU; 0 is every core")
     add("--context", type=within(1), help="The most tokens of a prompt and its answer")
     add("--batch", type=within(1), default=512, help="The most tokens in one pass")
@@ -68,8 +78,15 @@ def start_engine(options: argparse.Namespace, sequences: int, reuse_prefixes: bo
         hub.find(options.model),
         splitting_rule=options.splitting_rule,
         lora=options.lora,
+        gpu_memory=options.gpu_memory,
+        context=options.cache_tokens or options.context,
+        host_threads=options.threads,
         chat_template=template,
     )
+    if model.host_bytes:
+        remark(
+            f"{model.host_bytes / 2**20:.1f} MiB of weights do not fit the GPU, and run on the CPU"
+        )
     if (options.context or 0) > model.trained_context:
         remark(f"the model was trained on {model.trained_context} tokens, fewer than --context")
     return Engine(

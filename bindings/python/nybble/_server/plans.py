@@ -14,6 +14,8 @@ from nybble._server.choices import ChatChoice, Choice, Plan, TextChoice
 from nybble._server.protocol import MOST_CHOICES, Body, ChatBody, CompletionBody
 from nybble._server.scores import Scores
 
+_EFFORTS = ("low", "medium", "high")  # Of gpt-oss, whose template would pass any word on.
+
 
 def _check_tokens(engine: Engine, tokens: list[int], parameter: str) -> None:
     if max(tokens, default=0) >= (size := engine.model.vocabulary_size):
@@ -102,9 +104,9 @@ def _schema(body: ChatBody) -> dict[str, Any] | None:
 
 def _variables(template: ChatTemplate, body: ChatBody) -> dict[str, Any]:
     source, effort, variables = template.source, body.reasoning_effort, body.chat_template_kwargs
-    if effort is None or (effort == "none" and not source.thinking):
+    if effort is None or (effort == "none" and not source.thinking and not source.is_harmony):
         return variables
-    if source.mentions("reasoning_effort"):
+    if source.mentions("reasoning_effort") and (effort in _EFFORTS or not source.is_harmony):
         return {"reasoning_effort": effort} | variables
     if effort == "none" and source.mentions("enable_thinking"):
         return {"enable_thinking": False} | variables
