@@ -8,8 +8,8 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "models/architectures/checkpoint.h"
-#include "models/architectures/model.h"
+#include "models/blocks/model.h"
+#include "models/checkpoints/checkpoint.h"
 #include "models/text/tokenizer.h"
 #include "nybble/models.h"
 
@@ -27,10 +27,11 @@ namespace models {
 // A file's headers, which are enough to refuse it before any weights are read.
 struct OpenModel {
   // FailedPrecondition if it needs a splitting rule.
-  static absl::StatusOr<OpenModel> Open(std::string_view path, std::string_view splitting_rule);
+  static absl::StatusOr<OpenModel> Open(std::string_view path, const LanguageModelOptions& options);
 
-  absl::StatusOr<LanguageModel> Load(ComputeBackend& backend,
-                                     const ProgressFunction& progress) const;
+  // It leaves room on the device for an engine with those options. Every rank makes this call.
+  absl::StatusOr<LanguageModel> Load(ComputeBackend& backend, const LanguageModelOptions& options,
+                                     EngineOptions engine) const;
 
   Checkpoint checkpoint;
   std::shared_ptr<const Tokenizer> tokenizer = nullptr;

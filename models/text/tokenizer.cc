@@ -39,6 +39,17 @@ std::string DecodeByte(const std::string& spelling) {
   return is_byte ? std::string(1, static_cast<char>(byte)) : spelling;
 }
 
+std::map<std::string, std::string, std::less<>> ReadChatTemplates(const Metadata& metadata) {
+  constexpr std::string_view kKey = "tokenizer.chat_template";
+  std::map<std::string, std::string, std::less<>> templates;
+  for (const auto& [key, value] : metadata.entries()) {
+    const auto* text = std::get_if<std::string>(&value.value);
+    if (text == nullptr || !key.starts_with(kKey)) continue;
+    templates[key.substr(std::min(key.size(), kKey.size() + 1))] = *text;
+  }
+  return templates;
+}
+
 bool HasArchitecture(const Metadata& metadata, std::string_view architecture) {
   return metadata.Text("general.architecture").value_or("") == architecture;
 }
@@ -60,6 +71,16 @@ std::string_view SkipWhiteSpace(std::string_view text) {
   return text;
 }
 
+// Without the white space at its end.
+std::string_view TrimWhiteSpace(std::string_view text) {
+  std::size_t kept = 0;
+  for (std::string_view rest = SkipWhiteSpace(text); !rest.empty(); rest = SkipWhiteSpace(rest)) {
+    rest.remove_prefix(FirstCharacter(rest).bytes);
+    kept = text.size() - rest.size();
+  }
+  return text.substr(0, kept);
+}
+
 }  // namespace
 
 absl::StatusOr<Tokenizer> Tokenizer::Read(const Metadata& metadata,
@@ -68,9 +89,8 @@ absl::StatusOr<Tokenizer> Tokenizer::Read(const Metadata& metadata,
   if (kind != "llama" && kind != "gemma4" && kind != "gpt2") {
     return Unimplemented("the tokenizer %s is not llama, gemma4 or gpt2", Quoted(kind));
   }
-  NYBBLE_ASSIGN_OR_RETURN(Vocabulary vocabulary, Vocabulary::Read(metadata));
   Tokenizer tokenizer;
-  tokenizer.vocabulary_ = std::make_unique<Vocabulary>(std::move(vocabulary));
+  NYBBLE_RETURN_IF_ERROR(tokenizer.ReadVocabulary(metadata));
   const Vocabulary& words = *tokenizer.vocabulary_;
   NYBBLE_ASSIGN_OR_RETURN(tokenizer.encoding_,
                           kind == "llama"    ? ReadSentencePiece(metadata, words)
@@ -79,9 +99,38 @@ absl::StatusOr<Tokenizer> Tokenizer::Read(const Metadata& metadata,
   NYBBLE_ASSIGN_OR_RETURN(tokenizer.normalizer_,
                           Normalizer::Read(metadata, tokenizer.encoding_->defaults().add_space));
   NYBBLE_RETURN_IF_ERROR(tokenizer.ReadSpecialTokens(metadata));
-  NYBBLE_RETURN_IF_ERROR(tokenizer.ReadEnds(metadata));
-  tokenizer.strips_after_specials_ = kind == "llama" && IsPhi3(metadata);
+  if (kind != "llama" || !IsPhi3(metadata)) return tokenizer;
+  for (Token token = 0; token < words.size(); ++token) {
+    if (std::ranges::count(kSpaceKeepingSpellings, words.spelling(token)) == 0) {
+      tokenizer.strip_after_.insert(token);
+    }
+  }
   return tokenizer;
+}
+
+absl::StatusOr<Tokenizer> Tokenizer::Read(const Metadata& metadata, const Pipeline& pipeline) {
+  Tokenizer tokenizer;
+  NYBBLE_RETURN_IF_ERROR(tokenizer.ReadVocabulary(metadata));
+  const Vocabulary& words = *tokenizer.vocabulary_;
+  NYBBLE_ASSIGN_OR_RETURN(Splitter splitter,
+                          Splitter::Create(pipeline.patterns, pipeline.takes_whole_pieces));
+  NYBBLE_ASSIGN_OR_RETURN(tokenizer.encoding_,
+                          pipeline.is_byte_level
+                              ? ReadJsonBytePairs(metadata, words, std::move(splitter))
+                              : ReadJsonPieces(metadata, words));
+  tokenizer.normalizer_ = Normalizer(pipeline.normalizer);
+  tokenizer.ends_ = pipeline.ends;
+  tokenizer.strip_before_ = {pipeline.strip_before.begin(), pipeline.strip_before.end()};
+  tokenizer.strip_after_ = {pipeline.strip_after.begin(), pipeline.strip_after.end()};
+  tokenizer.decodes_added_ = !pipeline.is_byte_level;
+  NYBBLE_RETURN_IF_ERROR(tokenizer.ReadSpecialTokens(metadata));
+  return tokenizer;
+}
+
+absl::Status Tokenizer::ReadVocabulary(const Metadata& metadata) {
+  NYBBLE_ASSIGN_OR_RETURN(Vocabulary vocabulary, Vocabulary::Read(metadata));
+  vocabulary_ = std::make_unique<Vocabulary>(std::move(vocabulary));
+  return absl::OkStatus();
 }
 
 std::optional<Token> Tokenizer::FindSpecial(std::string_view spelling) const {
@@ -90,6 +139,7 @@ std::optional<Token> Tokenizer::FindSpecial(std::string_view spelling) const {
 }
 
 absl::Status Tokenizer::ReadSpecialTokens(const Metadata& metadata) {
+  chat_templates_ = ReadChatTemplates(metadata);
   const Encoding::Defaults defaults = encoding_->defaults();
   const auto flag = [&](std::string_view name, bool fallback) {
     return OrElse(metadata.Boolean(Key(name)), fallback);
@@ -109,7 +159,7 @@ absl::Status Tokenizer::ReadSpecialTokens(const Metadata& metadata) {
       if (const std::optional<Token> frame = FindSpecial(spelling)) shown_.push_back(*frame);
     }
   }
-  return absl::OkStatus();
+  return ReadEnds(metadata);
 }
 
 absl::Status Tokenizer::ReadEnds(const Metadata& metadata) {
@@ -139,7 +189,8 @@ absl::StatusOr<std::vector<Token>> Tokenizer::Encode(std::string_view text,
 }
 
 absl::StatusOr<std::vector<Token>> Tokenizer::EncodePrompt(std::span<const TextPiece> pieces,
-                                                           std::size_t most_tokens) const {
+                                                           std::size_t most_tokens,
+                                                           bool add_ends) const {
   struct Stretch {
     std::size_t end;
     bool is_template;
@@ -166,10 +217,12 @@ absl::StatusOr<std::vector<Token>> Tokenizer::EncodePrompt(std::span<const TextP
     return vocabulary_->MatchSpecial(rest.substr(0, left), Specials::kAll);
   };
   const std::size_t with_spare = std::max(most_tokens, most_tokens + 1);
-  NYBBLE_ASSIGN_OR_RETURN(std::vector<Token> tokens,
-                          EncodeAround(text, {.most_tokens = with_spare}, match));
-  if (adds_bos_ && tokens.size() > 1 && tokens[0] == tokens[1]) tokens.erase(tokens.begin());
-  if (tokens.empty() && bos_) tokens = {*bos_};
+  NYBBLE_ASSIGN_OR_RETURN(
+      std::vector<Token> tokens,
+      EncodeAround(text, {.add_ends = add_ends, .most_tokens = with_spare}, match));
+  if (add_ends && adds_bos_ && tokens.size() > 1 && tokens[0] == tokens[1])
+    tokens.erase(tokens.begin());
+  if (add_ends && tokens.empty() && bos_) tokens = {*bos_};
   tokens.resize(std::min(tokens.size(), most_tokens));
   return tokens;
 }
@@ -179,6 +232,7 @@ absl::StatusOr<std::vector<Token>> Tokenizer::EncodeAround(
     absl::FunctionRef<std::optional<Token>(std::string_view rest)> match) const {
   std::vector<Token> tokens;
   if (options.add_ends && adds_bos_) tokens.push_back(*bos_);
+  bool strips_start = false;
   for (bool is_first = true; !text.empty() && tokens.size() < options.most_tokens;
        is_first = false) {
     std::size_t plain = 0;
@@ -187,18 +241,17 @@ absl::StatusOr<std::vector<Token>> Tokenizer::EncodeAround(
       special = match(text.substr(plain));
       if (special) break;
     }
-    if (plain != 0) {
-      NYBBLE_ASSIGN_OR_RETURN(const std::string stretch,
-                              normalizer_.Normalize(text.substr(0, plain), is_first));
+    std::string_view before = text.substr(0, plain);
+    if (strips_start) before = SkipWhiteSpace(before);
+    if (special && strip_before_.contains(*special)) before = TrimWhiteSpace(before);
+    if (!before.empty()) {
+      NYBBLE_ASSIGN_OR_RETURN(const std::string stretch, normalizer_.Normalize(before, is_first));
       NYBBLE_RETURN_IF_ERROR(encoding_->Encode(stretch, options.most_tokens, tokens));
     }
     if (!special) break;
     tokens.push_back(*special);
-    const std::string& spelling = vocabulary_->spelling(*special);
-    text.remove_prefix(plain + spelling.size());
-    if (strips_after_specials_ && std::ranges::count(kSpaceKeepingSpellings, spelling) == 0) {
-      text = SkipWhiteSpace(text);
-    }
+    text.remove_prefix(plain + vocabulary_->spelling(*special).size());
+    strips_start = strip_after_.contains(*special);
   }
   if (options.add_ends && adds_eos_) tokens.push_back(*eos_);
   tokens.resize(std::min(tokens.size(), options.most_tokens));
@@ -213,7 +266,7 @@ std::string Tokenizer::Decode(Token token) const {
     case TokenType::kNormal:
       return encoding_->Decode(spelling);
     case TokenType::kUserDefined:
-      return spelling;
+      return decodes_added_ ? encoding_->Decode(spelling) : spelling;
     case TokenType::kByte:
       return DecodeByte(spelling);
     default:
@@ -222,5 +275,19 @@ std::string Tokenizer::Decode(Token token) const {
 }
 
 bool Tokenizer::IsEnd(Token token) const { return std::ranges::find(ends_, token) != ends_.end(); }
+
+std::string Tokenizer::Spelling(Token token) const {
+  return token >= 0 && token < size() ? vocabulary_->spelling(token) : "";
+}
+
+std::string_view Tokenizer::chat_template(std::string_view name) const {
+  const auto found = chat_templates_.find(name);
+  return found != chat_templates_.end() ? found->second : std::string_view();
+}
+
+bool Tokenizer::IsSpecial(Token token) const {
+  const std::string spelling = Spelling(token);
+  return FindSpecial(spelling) && !vocabulary_->Find(spelling);
+}
 
 }  // namespace nybble::models

@@ -8,7 +8,9 @@
 #include <memory>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/whole_file.h"
@@ -40,6 +42,15 @@ bool HasPipedInput() {
   return fstat(STDIN_FILENO, &input) == 0 && (S_ISFIFO(input.st_mode) || S_ISREG(input.st_mode));
 }
 
+// Templates part their turns with special tokens, or in the oldest models with a plain [INST].
+bool IgnoresTemplate(const models::Tokenizer& tokenizer, std::span<const Token> prompt,
+                     std::string_view text) {
+  if (tokenizer.chat_template().empty() || text.find("[INST]") != std::string_view::npos)
+    return false;
+  return std::ranges::none_of(
+      prompt, [&](Token token) { return token != tokenizer.bos() && tokenizer.IsSpecial(token); });
+}
+
 class Generate final : public Command {
  public:
   Usage Describe() override {
@@ -60,7 +71,8 @@ class Generate final : public Command {
           .keeps_commas = true},
          {"--ignore-end", "Go on after a token that ends the text", &ignore_end_},
          {"--no-echo", "Do not print the prompt", &no_echo_},
-         SplittingRuleArgument(&splitting_rule_),
+         SplittingRuleArgument(&loading_.splitting_rule),
+         LoraArgument(&loading_.lora),
          JsonArgument(&json_)}};
     sampling_.AddArguments(usage.arguments);
     options_.AddArguments(usage.arguments);
@@ -71,11 +83,14 @@ class Generate final : public Command {
     NYBBLE_RETURN_IF_ERROR(CheckArguments());
     Request request = {.stop = stops_, .stop_at_end = !ignore_end_};
     NYBBLE_ASSIGN_OR_RETURN(request.sampling, sampling_.Read());
-    NYBBLE_ASSIGN_OR_RETURN(const models::OpenModel model, OpenModel(path_, splitting_rule_));
+    NYBBLE_ASSIGN_OR_RETURN(const models::OpenModel model, OpenModel(path_, loading_));
     NYBBLE_ASSIGN_OR_RETURN(prompt_, ReadPrompt());
     const std::int64_t context = context_.value_or(model.checkpoint.config.trained_context);
     RemarkOnContext(model, context);
     NYBBLE_ASSIGN_OR_RETURN(request.prompt, Encode(*model.tokenizer, context));
+    if (!json_ && IgnoresTemplate(*model.tokenizer, request.prompt, prompt_)) {
+      Remark("the prompt does not use this model's chat template; to talk to it, use nybble chat");
+    }
     // The last token is never read, so it needs no room.
     const std::int64_t room = context - std::ssize(request.prompt) + 1;
     request.most_tokens = tokens_.value_or(std::min(kDefaultTokens, room));
@@ -189,7 +204,7 @@ class Generate final : public Command {
   std::optional<std::string> given_prompt_;
   std::string file_;
   std::string prompt_;  // From either of those, or from standard input.
-  std::string splitting_rule_;
+  LanguageModelOptions loading_;
   bool literal_ = false;
   std::optional<std::int64_t> tokens_;
   std::optional<std::int64_t> context_;

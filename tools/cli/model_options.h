@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "models/architectures/architecture.h"
 #include "models/language_model.h"
 #include "models/text/splitter.h"
 #include "nybble/models.h"
@@ -24,6 +25,7 @@ struct ModelOptions {
   std::string cache = "f16";
   std::int64_t batch = 512;
   bool batch_invariant = false;
+  std::string gpu_memory = {};
 
   void AddArguments(std::vector<Argument>& arguments);
 };
@@ -35,8 +37,17 @@ inline Argument CacheArgument(std::string* cache) {
           .choices = {"f16", "bf16", "8-bit"}};
 }
 
+inline Argument GpuMemoryArgument(std::string* size) {
+  return {"--gpu-memory",
+          "The most GPU memory to take, such as 8GiB; the CPU runs what does not fit (default: "
+          "what is free)",
+          size};
+}
+
 inline Argument GgufArgument(std::string* path) {
-  return {"MODEL", "A GGUF file or shard, of the llama, qwen2, qwen3 or qwen3moe architecture",
+  return {"MODEL",
+          "A GGUF file or shard, or a Hugging Face folder, of the architecture " +
+              models::ArchitectureNames(),
           path,
           /*required=*/true};
 }
@@ -46,8 +57,12 @@ inline Argument SplittingRuleArgument(std::string* rule) {
           "How to split text, if the file does not say: " + models::Splitter::Names(), rule};
 }
 
+inline Argument LoraArgument(std::string* path) {
+  return {"--lora", "A LoRA adapter to apply: a peft folder or a GGUF file", path};
+}
+
 absl::StatusOr<models::OpenModel> OpenModel(const std::string& path,
-                                            const std::string& splitting_rule);
+                                            const LanguageModelOptions& options);
 
 // Says so if the model was not trained on as many tokens.
 void RemarkOnContext(const models::OpenModel& model, std::int64_t context);

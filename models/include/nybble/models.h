@@ -4,9 +4,11 @@
 #ifndef NYBBLE_MODELS_H_
 #define NYBBLE_MODELS_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -14,6 +16,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "nybble/communicator.h"
 #include "nybble/compute_backend.h"
 #include "nybble/export.h"
 #include "nybble/request.h"
@@ -25,6 +28,27 @@ struct LanguageModelOptions {
   std::string splitting_rule = {};  // For a file whose tokenizer names none, or the wrong one.
   // Is told how much is loaded, on the calling thread.
   std::function<void(std::int64_t done, std::int64_t total)> progress = {};
+  std::string lora = {};  // An adapter to apply: a peft folder or a GGUF file.
+
+  // What does not fit on a GPU runs on the CPU. This caps the bytes that the model and one engine
+  // take there; zero leaves it to free memory.
+  std::int64_t gpu_memory = 0;
+  // The placement leaves room for a cache of so many tokens. Zero means 4096, or the trained
+  // context.
+  std::int64_t context = 0;
+  int host_threads = 0;  // For what runs on the CPU. Zero means every core.
+  // Splits the heads, hidden values and experts between its ranks. Each must then make the same
+  // calls in the same order, on the model and on its engines. See docs/engine.md.
+  Communicator communicator = {};
+};
+
+// Where a model's weights lie. If any are on the host, the embeddings are.
+struct Placement {
+  std::int64_t device_bytes = 0;
+  std::int64_t host_bytes = 0;
+  int host_layers = 0;           // So many of the first layers run on the CPU.
+  int host_expert_layers = 0;    // And the experts of so many.
+  std::int64_t limit_bytes = 0;  // `gpu_memory`.
 };
 
 // A shared handle to a model's weights on a device, and its tokenizer. They never change, so any
@@ -33,7 +57,7 @@ class NYBBLE_API LanguageModel {
  public:
   struct State;
 
-  // `path` is a GGUF file, or any shard of one.
+  // `path` is a GGUF file, any shard of one, or a Hugging Face folder.
   static absl::StatusOr<LanguageModel> Load(ComputeBackend& backend, std::string_view path,
                                             const LanguageModelOptions& options = {});
   explicit LanguageModel(std::shared_ptr<const State> state);
@@ -41,14 +65,25 @@ class NYBBLE_API LanguageModel {
   LanguageModel(const LanguageModel&) = default;
   LanguageModel& operator=(const LanguageModel&) = default;
 
+  const Placement& placement() const;
   std::int64_t vocabulary_size() const;
   std::int64_t trained_context() const;
 
   // A prompt's tokens, with the one that the model starts a text with. The first takes plain text.
   absl::StatusOr<std::vector<Token>> Tokenize(std::string_view text) const;
   absl::StatusOr<std::vector<Token>> Tokenize(std::span<const TextPiece> pieces) const;
+  // Adds no token at either end, as a chat template needs. It stops once it has `most_tokens`.
+  absl::StatusOr<std::vector<Token>> TokenizeExactly(std::span<const TextPiece> pieces,
+                                                     std::size_t most_tokens) const;
   // Valid UTF-8. Control tokens have no text.
   absl::StatusOr<std::string> Detokenize(std::span<const Token> tokens) const;
+
+  absl::StatusOr<TokenInfo> Describe(Token token) const;
+  // The tokens that the file names for the start and the end of a text.
+  std::optional<Token> bos() const;
+  std::optional<Token> eos() const;
+  // The file's template in Jinja, or its further one of that name. Empty if it has none.
+  std::string_view chat_template(std::string_view name = {}) const;
 
  private:
   friend class Engine;
