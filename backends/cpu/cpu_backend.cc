@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -18,6 +19,7 @@
 #include "backends/cpu/thread_pool.h"
 #include "base/arithmetic.h"
 #include "base/status.h"
+#include "nybble/borrowed_threads.h"
 #include "nybble/buffer.h"
 #include "nybble/compute_backend.h"
 #include "nybble/extensions.h"
@@ -53,6 +55,25 @@ class CpuReadProbe final : public ReadProbe {
  private:
   const Kernels& kernels_;
   ThreadPool& threads_;
+};
+
+class CpuBorrowedThreads final : public BorrowedThreads {
+ public:
+  explicit CpuBorrowedThreads(const ThreadPool& pool) : pool_(pool) {}
+
+  absl::Status Run(int threads, Team team, absl::FunctionRef<absl::Status()> work) override {
+    if (threads < 1 || threads > kMostThreads) {
+      return InvalidArgument("a team has from 1 to %d threads, not %d", kMostThreads, threads);
+    }
+    return CatchOutOfMemory([&] {
+      std::optional<absl::Status> status;
+      pool_.RunOnTeam(threads, team, [&] { status = CatchOutOfMemory(work); });
+      return status ? *status : InvalidArgument("the team did not call member 0");
+    });
+  }
+
+ private:
+  const ThreadPool& pool_;
 };
 
 class CpuDevice final : public Device, MemoryGauge {
@@ -108,6 +129,7 @@ class CpuDevice final : public Device, MemoryGauge {
   Extension* FindExtension(std::string_view name) override {
     if (name == KernelControl::kName) return &chooser_;
     if (name == MemoryGauge::kName) return this;
+    if (name == BorrowedThreads::kName) return &borrowed_threads_;
     return name == ReadProbe::kName ? &probe_ : nullptr;
   }
 
@@ -117,6 +139,7 @@ class CpuDevice final : public Device, MemoryGauge {
   Chooser chooser_;
   PinnedMemory pinned_;
   ThreadPool threads_;
+  CpuBorrowedThreads borrowed_threads_{threads_};
   CpuReadProbe probe_{*chooser_.default_isa().kernels, threads_};
   const std::int64_t largest_allocation_ = MemoryBytes(/*with_swap=*/true);
   const DeviceDescription description_ = {

@@ -9,6 +9,7 @@
 #include <cfenv>
 #include <chrono>
 #include <limits>
+#include <utility>
 
 #include "absl/cleanup/cleanup.h"
 
@@ -48,6 +49,21 @@ void Spin(std::chrono::microseconds time, const IsDone& is_done, const Rest& res
   } while (std::chrono::steady_clock::now() < deadline);
 }
 
+// Where this thread's work for a pool goes while it leads a team.
+struct Loan {
+  const ThreadPool* borrower = nullptr;
+  ThreadPool* team = nullptr;
+};
+thread_local Loan current_loan;
+
+// Round to nearest, keep subnormal numbers and trap nothing, until the result is destroyed.
+auto UseDefaultFloatEnvironment() {
+  std::fenv_t saved = {};
+  std::fegetenv(&saved);
+  std::fesetenv(FE_DFL_ENV);
+  return absl::Cleanup([saved] { std::fesetenv(&saved); });
+}
+
 }  // namespace
 
 void ThreadPool::Share::Assign(std::int64_t first, std::int64_t end) {
@@ -83,37 +99,55 @@ ThreadPool::~ThreadPool() {
   if (!fork_guard_.HasForked()) StopWorkers();
 }
 
-void ThreadPool::ForEach(std::int64_t count, std::int64_t bytes_each, Task task) {
-  // Round to nearest, keep subnormal numbers and trap nothing. New threads inherit it.
-  std::fenv_t saved = {};
-  std::fegetenv(&saved);
-  std::fesetenv(FE_DFL_ENV);
-  const absl::Cleanup restore = [&saved] { std::fesetenv(&saved); };
+int ThreadPool::threads() const {
+  return current_loan.borrower == this ? current_loan.team->size() : size();
+}
 
-  if (threads() == 1 || count == 1 ||
+void ThreadPool::ForEach(std::int64_t count, std::int64_t bytes_each, Task task) {
+  if (current_loan.borrower == this) return current_loan.team->ForEach(count, bytes_each, task);
+  const auto environment = UseDefaultFloatEnvironment();  // New threads inherit it.
+
+  if (size() == 1 || count == 1 ||
       static_cast<double>(count) * static_cast<double>(bytes_each) < kBytesWorthSharing) {
     for (std::int64_t i = 0; i < count; ++i) task(i);
     return;
   }
   const std::lock_guard lock(turn_);
-  if (!has_started_ && !StartWorkers(threads() - 1)) {
+  if (sharers_ == 0 && !StartWorkers(size() - 1)) {
     // At the system's limit, it leaves half to the application.
     const int half = static_cast<int>(workers_.size()) / 2;
     StopWorkers();
     StartWorkers(half);
   }
-  has_started_ = true;
+  if (sharers_ == 0) sharers_ = static_cast<int>(workers_.size()) + 1;
   for (Job job = {task}; job.first < count; job.first += kMostSharedTasks) {
     RunShared(job, std::min(count - job.first, kMostSharedTasks));
   }
 }
 
+void ThreadPool::RunOnTeam(int threads, BorrowedThreads::Team team,
+                           absl::FunctionRef<void()> work) const {
+  ThreadPool shared(threads);
+  shared.sharers_ = threads;
+  team([&](int member) {
+    if (member == 0) {
+      const Loan outer = std::exchange(current_loan, {this, &shared});
+      work();
+      current_loan = outer;
+      shared.Dismiss();
+    } else if (member > 0 && member < threads) {
+      const auto environment = UseDefaultFloatEnvironment();
+      // The application waits for every member, so one that gave up its core would hold it up.
+      shared.Work(member, [] {});
+    }
+  });
+}
+
 void ThreadPool::RunShared(const Job& job, std::int64_t count) {
   job_.emplace(job);
   unfinished_.Set(static_cast<std::uint32_t>(count));
-  const std::int64_t sharers = std::ssize(workers_) + 1;
-  for (std::int64_t i = 0; i < sharers; ++i) {
-    shares_[i].Assign(count * i / sharers, count * (i + 1) / sharers);
+  for (std::int64_t i = 0; i < sharers_; ++i) {
+    shares_[i].Assign(count * i / sharers_, count * (i + 1) / sharers_);
   }
   jobs_.Add(1);
   jobs_.Wake();
@@ -123,8 +157,8 @@ void ThreadPool::RunShared(const Job& job, std::int64_t count) {
 }
 
 void ThreadPool::Help(int own) {
-  for (int step = 0; step < threads(); ++step) {
-    Share& share = shares_[(own + step) % threads()];
+  for (int step = 0; step < size(); ++step) {
+    Share& share = shares_[(own + step) % size()];
     std::int64_t done = 0;
     for (; const std::optional<std::int64_t> task = share.Take(/*from_front=*/step == 0); ++done) {
       job_->task(job_->first + *task);
@@ -135,7 +169,9 @@ void ThreadPool::Help(int own) {
 
 bool ThreadPool::StartWorkers(int count) {
   const auto work = [](void* pool) -> void* {
-    static_cast<ThreadPool*>(pool)->Work();
+    auto& self = *static_cast<ThreadPool*>(pool);
+    // Yielding lets a thread with work have this core, and does so while this one holds no task.
+    self.Work(++self.numbered_workers_, [] { sched_yield(); });
     return nullptr;
   };
   workers_.reserve(count);
@@ -145,22 +181,24 @@ bool ThreadPool::StartWorkers(int count) {
   return true;
 }
 
-void ThreadPool::StopWorkers() {
+void ThreadPool::Dismiss() {
   is_stopping_ = true;
   jobs_.Add(1);
   jobs_.Wake();
+}
+
+void ThreadPool::StopWorkers() {
+  Dismiss();
   for (const pthread_t worker : workers_) pthread_join(worker, nullptr);
   workers_.clear();
   numbered_workers_ = 0;
   is_stopping_ = false;
 }
 
-void ThreadPool::Work() {
-  const int own = ++numbered_workers_;
+void ThreadPool::Work(int own, void (*rest)()) {
   for (std::uint32_t seen = jobs_.value(); !is_stopping_; seen = jobs_.value()) {
     Help(own);
-    // Yielding lets a thread with work have this core, and does so while this one holds no task.
-    Spin(kIdleTime, [&] { return jobs_.value() != seen; }, sched_yield);
+    Spin(kIdleTime, [&] { return jobs_.value() != seen; }, rest);
     jobs_.SleepWhile(seen);
   }
 }

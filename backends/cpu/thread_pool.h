@@ -11,6 +11,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "backend/fork_guard.h"
+#include "nybble/borrowed_threads.h"
 
 namespace nybble::cpu {
 
@@ -29,12 +30,17 @@ class ThreadPool {
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
 
-  int threads() const { return static_cast<int>(shares_.size()); }
+  // Those that a `ForEach` from this thread would use.
+  int threads() const;
 
   // Calls `task(i)` for i from 0 to `count` - 1, and returns when all are done. A task must not
   // throw, and takes about as long as reading `bytes_each` bytes of memory. It runs in the default
   // floating-point environment, whatever the application has chosen for its own thread.
   void ForEach(std::int64_t count, std::int64_t bytes_each, Task task);
+
+  // Runs `work`, which must not throw, as member 0 of `team`. Its calls of `ForEach` are shared
+  // with the other members, and neither use nor wait for this pool's threads.
+  void RunOnTeam(int threads, BorrowedThreads::Team team, absl::FunctionRef<void()> work) const;
 
  private:
   // Two lines, because processors fetch them in pairs.
@@ -71,17 +77,20 @@ class ThreadPool {
     std::atomic<int> sleepers_ = 0;
   };
 
+  int size() const { return static_cast<int>(shares_.size()); }
   void RunShared(const Job& job, std::int64_t count);
   // Takes tasks until none is left, from share `own` first.
   void Help(int own);
 
   bool StartWorkers(int count);
   void StopWorkers();
-  void Work();
+  void Dismiss();
+  // Helps with each job until it is dismissed, and calls `rest` while it waits for the next.
+  void Work(int own, void (*rest)());
 
   const ForkGuard fork_guard_;
   std::mutex turn_;  // Held by the caller whose job it is. It guards the next two.
-  bool has_started_ = false;
+  int sharers_ = 0;  // The threads that there are, with the caller. Zero until they start.
   std::vector<pthread_t> workers_;
 
   std::vector<Share> shares_;
