@@ -12,6 +12,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
@@ -62,6 +64,27 @@ std::optional<std::int64_t> NumberIn(const std::string& path, std::string_view n
   return file >> number ? std::optional(number) : std::nullopt;
 }
 
+#if defined(__x86_64__)
+bool HasAvxVnni() {
+  unsigned unused = 0;
+  unsigned features = 0;
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  return (features & bit_AVXVNNI) != 0;
+}
+
+// Linux lets a process use the tiles only once it has asked.
+bool EnableAmx() {
+  constexpr unsigned kTilesAndBytes = 3U << 24;
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which older headers lack.
+  constexpr int kTileData = 18;
+  unsigned unused = 0;
+  unsigned features = 0;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  return (features & kTilesAndBytes) == kTilesAndBytes &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
 }  // namespace
 
 std::vector<Isa> SupportedIsas() {
@@ -76,8 +99,10 @@ std::vector<Isa> SupportedIsas() {
       (features & bit_F16C) != 0) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
+      if (EnableAmx()) isas.push_back({"amx", &avx512::amx::kKernels});
       isas.push_back({"avx512", &avx512::kKernels});
     }
+    if (HasAvxVnni()) isas.push_back({"avx_vnni", &avx2::vnni::kKernels});
     isas.push_back({"avx2", &avx2::kKernels});
   }
 #elif defined(__aarch64__)

@@ -128,7 +128,13 @@ struct Kernels {
 };
 
 // A build has those of its architecture.
+namespace avx512::amx {
+extern const Kernels kKernels;
+}
 namespace avx512 {
+extern const Kernels kKernels;
+}
+namespace avx2::vnni {
 extern const Kernels kKernels;
 }
 namespace avx2 {

@@ -27,9 +27,16 @@ if host_machine.cpu_family() == 'x86_64'
     'avx2': [8, ['-mavx2', '-mfma', '-mf16c']],
     'avx512': [16, ['-mavx512f', '-mavx512bw', '-mavx512vl', '-mavx512vnni', '-mfma', '-mf16c']],
   }
+  cpu_isas += {
+    'avx_vnni': [8, [cpu_isas['avx2'][1], '-mavxvnni']],
+    'amx': cpu_isas['avx512'],  # Its own instructions are assembly.
+  }
 elif host_machine.cpu_family() == 'aarch64'
   cpu_isas += {'neon': [4, ['-march=armv8.2-a+dotprod']]}
 endif
+
+# A set that extends another is inside that one's namespace, and so inherits its primitives.
+cpu_isa_namespaces = {'avx_vnni': 'avx2::vnni', 'amx': 'avx512::amx'}
 
 cpu_kernel_libraries = {}
 foreach isa, settings : cpu_isas
@@ -38,7 +45,7 @@ foreach isa, settings : cpu_isas
     'kernels/table.cc',
     cpp_args: [
       settings[1],
-      '-DNYBBLE_ISA=' + isa,
+      '-DNYBBLE_ISA=' + cpu_isa_namespaces.get(isa, isa),
       '-DNYBBLE_ISA_LANES=@0@'.format(settings[0]),
       '-DNYBBLE_ISA_HEADER="backends/cpu/kernels/isa_@0@.h"'.format(isa),
       # Every kernel must round alike, so none fuses what the source does not.

@@ -15,6 +15,7 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "backends/cpu/kernels/amx_products.h"
 #include "backends/cpu/kernels/decoders.h"
 #include "backends/cpu/kernels/simd.h"
 #include "base/arithmetic.h"
@@ -139,6 +140,15 @@ template <typename DotType, int kGroupValues>
 [[gnu::noinline]] NYBBLE_KERNEL void MultiplyBytes(const ByteSlab& bytes, const ByteScales* scales,
                                                    int chunks, const QuantizedSlab* x, int rows,
                                                    PanelFloats* sums, Lookahead lookahead) {
+  if constexpr (requires { typename DotType::MatrixUnit; }) {
+    const int done = MultiplyOnAmx<typename DotType::MatrixUnit, kGroupValues>(
+        reinterpret_cast<const std::uint8_t*>(&bytes), scales, chunks, x, rows, sums, lookahead);
+    if (done == rows) return;
+    if (done != 0) lookahead = {};
+    x += done;
+    sums += done;
+    rows -= done;
+  }
   const auto load_quad = [&](int chunk, int quad, int part) {
     return bytes.quads[chunk][quad][part];
   };

@@ -2,8 +2,27 @@ test(
   'cpu',
   executable(
     'cpu_test',
+    'borrowed_threads_test.cc',
     'cpu_test.cc',
     dependencies: [test_dep, nybble_internal_dep],
+    kwargs: test_build,
+  ),
+  suite: 'cpu',
+  kwargs: test_run,
+)
+
+test(
+  'cpu-amx',
+  executable(
+    'amx_test',
+    'amx_test.cc',
+    cpp_args: [
+      '-DNYBBLE_ISA=scalar::stand_in',
+      '-DNYBBLE_ISA_LANES=4',
+      '-DNYBBLE_ISA_HEADER="tests/backends/cpu/amx_stand_in.h"',
+      '-ffp-contract=off',
+    ],
+    dependencies: [test_dep, nybble_dep],
     kwargs: test_build,
   ),
   suite: 'cpu',
@@ -26,7 +45,7 @@ foreach isa, kernels : cpu_kernel_libraries
     test(
       'cpu-symbols-' + isa,
       find_program('check-symbols'),
-      args: [nm.full_path(), isa, kernels],
+      args: [nm.full_path(), cpu_isa_namespaces.get(isa, isa), kernels],
       suite: 'cpu-isa',
     )
   endif

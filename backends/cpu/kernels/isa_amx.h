@@ -1,0 +1,57 @@
+// The primitives of simd.h for AMX: those of AVX-512, and the matrix unit of amx_products.h.
+
+#ifndef NYBBLE_BACKENDS_CPU_KERNELS_ISA_AMX_H_
+#define NYBBLE_BACKENDS_CPU_KERNELS_ISA_AMX_H_
+
+#include <cstddef>
+
+#include "backends/cpu/kernels/vectors.h"
+
+namespace nybble::cpu::avx512 {
+using namespace amx;  // NOLINT(google-build-using-namespace): for the vector types.
+}
+
+#include "backends/cpu/kernels/isa_avx512.h"
+
+namespace nybble::cpu::avx512::amx {
+
+// Assembly, because GCC 12's intrinsics do not tell the compiler what memory they use.
+struct Amx {
+  template <typename Shapes>
+  static void Configure(const Shapes& shapes) {
+    asm volatile("ldtilecfg %0" : : "m"(shapes));
+  }
+  template <typename Shapes>
+  static void ReadConfiguration(Shapes& shapes) {
+    asm volatile("sttilecfg %0" : "=m"(shapes));
+  }
+  template <int kTile>
+  static void Zero() {
+    asm volatile("tilezero %%tmm%c0" : : "i"(kTile));
+  }
+  template <int kTile>
+  static void LoadTile(const void* from, std::ptrdiff_t stride) {
+    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
+  }
+  template <int kTile>
+  static void StoreTile(void* to, std::ptrdiff_t stride) {
+    asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(stride), "i"(kTile) : "memory");
+  }
+  template <int kSums, int kSigned, int kUnsigned>
+  static void AddDots() {
+    asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0"
+                 :
+                 : "i"(kSums), "i"(kSigned), "i"(kUnsigned));
+  }
+};
+
+struct MatrixDot : ByteDot {
+  using MatrixUnit = Amx;
+};
+
+template <unsigned kLargestCode>
+using Dot = MatrixDot;
+
+}  // namespace nybble::cpu::avx512::amx
+
+#endif  // NYBBLE_BACKENDS_CPU_KERNELS_ISA_AMX_H_
