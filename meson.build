@@ -120,6 +120,7 @@ foreach name, plugin : {'cuda': cuda_plugin, 'hip': hip_plugin}
 endforeach
 subdir('backends/mpi')
 subdir('models')
+subdir('integrations/ggml')
 subdir('tools')
 if get_option('python')
   subdir('bindings/python')

@@ -26,6 +26,7 @@ LAYERS = {
     "models": ["base", PUBLIC],
     "bindings/c": ["base", PUBLIC],
     "bindings/python": [PUBLIC],
+    "integrations": ["base", PUBLIC],
     "tools": ["models", "ops/reference"],
     "ops/reference": ["base", PUBLIC],
     "docs": [PUBLIC],
