@@ -189,6 +189,14 @@ absl::StatusOr<bool> Check(const GatedActivation& op) {
   return !op.y.empty();
 }
 
+absl::StatusOr<bool> Check(const SigmoidGate& op) {
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"y", op.y}, op.x.rows, op.x.columns));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"x", op.x}));
+  NYBBLE_RETURN_IF_ERROR(
+      CheckFloats({"gate", op.gate}, op.y.rows, op.gate.columns == 1 ? 1 : op.y.columns));
+  return !op.y.empty();
+}
+
 absl::StatusOr<bool> Check(const Add& op) {
   NYBBLE_RETURN_IF_ERROR(CheckFloats({"y", op.y}, op.a.rows, op.a.columns));
   NYBBLE_RETURN_IF_ERROR(CheckFloats({"a", op.a}));
@@ -348,6 +356,62 @@ absl::StatusOr<bool> Check(const PagedAttention& op) {
     if (op.sinks) NYBBLE_RETURN_IF_ERROR(CheckFloats({"sinks", *op.sinks}, 1, heads));
   }
   return tokens != 0 && sequences != 0;
+}
+
+// What CausalConvolution and GatedDeltaRule have in common. Returns whether there is work.
+template <typename Recurrence>
+absl::StatusOr<bool> CheckSequences(const Recurrence& op) {
+  const std::int64_t sequences = op.sources.columns;
+  if (op.y.rows > kMaxId || sequences >= kMaxId || op.states.rows > kMaxId) {
+    return InvalidArgument("%d tokens, %d sequences and %d states are more than i32 can number",
+                           op.y.rows, sequences, op.states.rows);
+  }
+  NYBBLE_RETURN_IF_ERROR(CheckIds({"sources", op.sources}, sequences));
+  NYBBLE_RETURN_IF_ERROR(CheckIds({"destinations", op.destinations}, sequences));
+  NYBBLE_RETURN_IF_ERROR(CheckIds({"offsets", op.offsets}, sequences + 1));
+  return !op.y.empty() && sequences != 0;
+}
+
+absl::StatusOr<bool> Check(const CausalConvolution& op) {
+  const std::int64_t taps = op.weights.rows;
+  if (taps < 2 || taps > CausalConvolution::kMostTaps || op.x.columns > kMaxId) {
+    return InvalidArgument(
+        "weights is %d x %d, but must have from 2 to %d rows, and under 2^31 columns", taps,
+        op.weights.columns, CausalConvolution::kMostTaps);
+  }
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"y", op.y}, op.x.rows, op.x.columns));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"x", op.x}));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"weights", op.weights}, taps, op.x.columns));
+  NYBBLE_RETURN_IF_ERROR(
+      CheckTyped({"states", op.states}, DType::kF32, op.states.rows, (taps - 1) * op.x.columns));
+  NYBBLE_RETURN_IF_ERROR(CheckEnum(op.activation, Activation::kGeluTanh, "an activation"));
+  return CheckSequences(op);
+}
+
+absl::StatusOr<bool> Check(const GatedDeltaRule& op) {
+  if (op.head_size < 8 || op.head_size > GatedDeltaRule::kMaxHeadSize || op.head_size % 8 != 0) {
+    return InvalidArgument("head_size is %d, but must be a multiple of 8 from 8 to %d",
+                           op.head_size, GatedDeltaRule::kMaxHeadSize);
+  }
+  NYBBLE_RETURN_IF_ERROR(CheckWholeHeads({"k", op.k}, op.head_size));
+  NYBBLE_RETURN_IF_ERROR(CheckWholeHeads({"v", op.v}, op.head_size));
+  const std::int64_t tokens = op.v.rows;
+  const std::int64_t heads = op.v.columns / op.head_size;
+  if (heads % op.key_heads() != 0 || op.v.columns > kMaxId) {
+    return InvalidArgument("%d value heads cannot share %d key heads", heads, op.key_heads());
+  }
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"y", op.y}, tokens, op.v.columns));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"v", op.v}));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"q", op.q}, tokens, op.k.columns));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"k", op.k}, tokens, op.k.columns));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"a", op.a}, tokens, heads));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"b", op.b}, tokens, heads));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"rates", op.rates}, 1, heads));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"a_bias", op.a_bias}, 1, heads));
+  NYBBLE_RETURN_IF_ERROR(
+      CheckCache({"states", op.states}, DType::kF32, op.states.rows, op.v.columns * op.head_size));
+  NYBBLE_RETURN_IF_ERROR(CheckEpsilon(op.epsilon));
+  return CheckSequences(op);
 }
 
 absl::Status CheckChoices(Operand x, const TensorView& ids) {

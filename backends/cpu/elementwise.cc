@@ -140,6 +140,26 @@ void Compute(const GatedActivation& op, const Kernels& kernels, ThreadPool& thre
   });
 }
 
+void Compute(const SigmoidGate& op, const Kernels& kernels, ThreadPool& threads) {
+  const TensorView gate = op.gate_values();
+  ForEachPiece(threads, op.y, [&](std::int64_t row, std::int64_t start, std::int64_t length) {
+    FloatSlab shares = {};
+    FloatSlab values;
+    for (std::int64_t first = start; first < start + length; first += kSlabValues) {
+      const int count = SlabColumns(start + length, first);
+      ReadRow(kernels, gate, row, first, std::span(shares.values, count));
+      ReadRow(kernels, op.x, row, first, std::span(values.values, count));
+      kernels.sigmoid(shares.values, static_cast<int>(RoundUp(count, kPanelRows)));
+      kernels.multiply(shares.values, 1, values.values, count);
+      if (op.accumulate) {
+        ReadRow(kernels, op.y, row, first, std::span(values.values, count));
+        kernels.add(shares.values, 1, values.values, count);
+      }
+      WriteRow(kernels, op.y, row, first, std::span(shares.values, count));
+    }
+  });
+}
+
 void Compute(const Add& op, const Kernels& kernels, ThreadPool& threads) {
   ComputeEach(op.y, kernels, threads, [&](Piece& piece, std::int64_t row) {
     piece.Read(op.a, row);

@@ -42,6 +42,10 @@ class Executor {
   absl::Status operator()(const Op& op) const {
     return Attend(*AttentionCall::Of(op), kernels_, scratch_, threads_);
   }
+  template <OneOf<CausalConvolution, GatedDeltaRule> Op>
+  absl::Status operator()(const Op& op) const {
+    return IdStatus(Recur(op, kernels_, threads_));
+  }
   absl::Status operator()(const Sample& op) const {
     return IdStatus(SampleRows(op, kernels_, scratch_, threads_));
   }

@@ -18,7 +18,7 @@ std::int64_t ScratchBytes(const Operation& operation, const Choice& choice);
 absl::Status Execute(const Operation& operation, const Choice& choice, std::byte* scratch,
                      ThreadPool& threads);
 
-// What those two call in product.cc, attention.cc, rope.cc, routing.cc and sample.cc.
+// What those two call in product.cc, attention.cc, recurrent.cc, rope.cc, routing.cc and sample.cc.
 
 // Zero unless it is a `Linear`, a `GroupedLinear`, a `MultiLinear` or a `Gemm`.
 std::int64_t ProductScratchBytes(const Operation& operation, const Choice& choice);
@@ -30,6 +30,10 @@ std::int64_t ScratchBytes(const AttentionCall& call);
 // Fails if the caches cannot hold the values, or if it skipped a sequence or a page.
 absl::Status Attend(const AttentionCall& call, const Kernels& kernels, std::byte* scratch,
                     ThreadPool& threads);
+
+// These return false if they skipped a sequence.
+bool Recur(const CausalConvolution& op, const Kernels& kernels, ThreadPool& threads);
+bool Recur(const GatedDeltaRule& op, const Kernels& kernels, ThreadPool& threads);
 
 // Returns false if a setting was out of range.
 bool SampleRows(const Sample& op, const Kernels& kernels, std::byte* scratch, ThreadPool& threads);

@@ -91,6 +91,15 @@ struct FormatKernels {
   const PanelFloats* (*decode)(const PackedSlab& weights, PanelFloats* buffer) = nullptr;
 };
 
+// What `GatedDeltaRule` has made of one token, for one head. q and k are scaled.
+struct DeltaToken {
+  const float* q;
+  const float* k;
+  const float* v;
+  float decay;
+  float strength;
+};
+
 struct AttentionKernels;
 
 struct Kernels {
@@ -120,6 +129,11 @@ struct Kernels {
   float (*sum_squares)(const float* values, int count);
   // Ignores NaN, and is minus infinity if there is nothing else.
   float (*largest)(const float* values, int count);
+  // In place. `count` is a multiple of `kPanelRows`.
+  void (*sigmoid)(float* values, int count);
+  // One token of one head. `from` and `to` are its state before and after, and may be equal.
+  void (*apply_delta_rule)(const DeltaToken& token, int size, const float* from, float* to,
+                           float* y);
 
   const AttentionKernels* attention;
 

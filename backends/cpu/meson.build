@@ -13,6 +13,7 @@ core_sources += files(
   'product.cc',
   'prologue.cc',
   'queue.cc',
+  'recurrent.cc',
   'rope.cc',
   'routing.cc',
   'sample.cc',

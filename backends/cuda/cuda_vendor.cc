@@ -77,6 +77,7 @@ class CudaVendor final : public gpu::RuntimeVendor<CudaApi> {
   std::vector<std::string> TunedKernelNames() const override { return matrices_->KernelNames(); }
 
   gpu::CommonKernels common_kernels() const override { return CommonTable(); }
+  gpu::RecurrentKernels recurrent_kernels() const override { return gpu::RecurrentTable(); }
   gpu::FormatKernels format_kernels(Format format) const override {
     return TableOf(format).portable;
   }

@@ -10,6 +10,7 @@
 #include "backends/gpu/layer_operations.h"
 #include "backends/gpu/packed_matrix.h"
 #include "backends/gpu/product_steps.h"
+#include "backends/gpu/recurrent_operations.h"
 #include "base/arithmetic.h"
 #include "base/half.h"
 #include "base/status.h"
@@ -95,6 +96,11 @@ absl::Status Dispatcher::Run(const Operation& operation, const Target& target) c
   if (const auto call = AttentionCall::Of(operation)) return RunAttention(vendor_, *call, target);
   if (const auto* op = operation.As<Sample>()) return RunSample(vendor_, *op, target);
   if (const auto* op = operation.As<ArgMax>()) return RunArgMax(vendor_, *op, target.stream);
+  if (const auto* op = operation.As<CausalConvolution>())
+    return RunConvolution(vendor_, *op, target);
+  if (const auto* op = operation.As<GatedDeltaRule>()) return RunDeltaRule(vendor_, *op, target);
+  if (const auto* op = operation.As<SigmoidGate>())
+    return RunSigmoidGate(vendor_, *op, target.stream);
   return RunLayerOperation(vendor_, operation, target);
 }
 

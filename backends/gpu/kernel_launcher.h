@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "backends/gpu/attention_arguments.h"
 #include "backends/gpu/kernel_arguments.h"
+#include "backends/gpu/recurrent_arguments.h"
 #include "backends/gpu/runtime.h"
 
 namespace nybble::gpu {
@@ -65,6 +66,7 @@ class KernelLauncher {
   virtual CommonKernels common_kernels() const = 0;
   virtual FormatKernels format_kernels(Format format) const = 0;
   virtual AttentionKernels attention_kernels() const = 0;
+  virtual RecurrentKernels recurrent_kernels() const = 0;
 
   // The device must be current.
   virtual absl::Status LaunchKernel(const KernelCall& call, const Launch& launch, void* stream) = 0;

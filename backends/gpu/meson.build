@@ -19,6 +19,7 @@ gpu_host_lib = static_library(
     'nccl_communicator.cc',
     'packed_matrix.cc',
     'product_steps.cc',
+    'recurrent_operations.cc',
     'weight_loader.cc',
   ),
   include_directories: [root_include, public_includes],

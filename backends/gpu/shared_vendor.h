@@ -32,6 +32,7 @@ class SharedVendor : public RuntimeVendor<Api> {
   }
 
   CommonKernels common_kernels() const override { return FloatCommonKernels(); }
+  RecurrentKernels recurrent_kernels() const override { return RecurrentTable(); }
   FormatKernels format_kernels(Format format) const override { return TableOf(format).portable; }
   AttentionKernels attention_kernels() const override {
     AttentionKernels kernels = matrices_->attention_kernels();

@@ -5,6 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "backend/attention_call.h"
+#include "backend/recurrent_batch.h"
 #include "backend/view_checks.h"
 #include "backends/cpu/views.h"
 #include "backends/mock/operands.h"
@@ -29,6 +30,24 @@ absl::Status CheckStoredRowsDiffer(const AttentionCall& call) {
   return absl::OkStatus();
 }
 
+absl::Status CheckStatesDiffer(const RecurrentBatch& batch) {
+  absl::flat_hash_map<int, int> writer_of;
+  for (int sequence = 0; sequence < batch.sequences; ++sequence) {
+    if (const RecurrentRows rows = batch.RowsOf(sequence); rows.count > 0)
+      writer_of.emplace(rows.destination, sequence);
+  }
+  for (int sequence = 0; sequence < batch.sequences; ++sequence) {
+    const RecurrentRows rows = batch.RowsOf(sequence);
+    for (const int state : {rows.source, rows.destination}) {
+      const auto writer = writer_of.find(state);
+      if (rows.count <= 0 || writer == writer_of.end() || writer->second == sequence) continue;
+      return InvalidArgument("sequence %d uses state %d, which sequence %d writes", sequence, state,
+                             writer->second);
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status CheckRawBytesApart(const std::vector<Operand>& operands) {
@@ -44,6 +63,10 @@ absl::Status CheckRawBytesApart(const std::vector<Operand>& operands) {
 
 absl::Status CheckDestinationsDiffer(const Operation& operation) {
   if (const auto call = AttentionCall::Of(operation)) return CheckStoredRowsDiffer(*call);
+  if (const auto* op = operation.As<CausalConvolution>())
+    return CheckStatesDiffer(RecurrentBatch::Of(*op));
+  if (const auto* op = operation.As<GatedDeltaRule>())
+    return CheckStatesDiffer(RecurrentBatch::Of(*op));
   const auto* op = operation.As<GroupedLinear>();
   if (op == nullptr || !op->destination_rows) return absl::OkStatus();
   const auto offset = [&](std::int64_t expert) {

@@ -151,6 +151,40 @@ class Converter : public Narrower {
             .batch_invariant = op.batch_invariant != 0};
   }
 
+  CausalConvolution Convert(const NybbleCausalConvolution& op) {
+    return {.x = View(op.x),
+            .weights = View(op.weights),
+            .y = View(op.y),
+            .offsets = View(op.offsets),
+            .sources = View(op.sources),
+            .destinations = View(op.destinations),
+            .states = View(op.states),
+            .activation = To<Activation>(op.activation, "activation")};
+  }
+
+  GatedDeltaRule Convert(const NybbleGatedDeltaRule& op) {
+    return {.q = View(op.q),
+            .k = View(op.k),
+            .v = View(op.v),
+            .a = View(op.a),
+            .b = View(op.b),
+            .rates = View(op.rates),
+            .a_bias = View(op.a_bias),
+            .y = View(op.y),
+            .offsets = View(op.offsets),
+            .sources = View(op.sources),
+            .destinations = View(op.destinations),
+            .states = View(op.states),
+            .head_size = To<int>(op.head_size, "head_size"),
+            .epsilon = op.epsilon != 0 ? static_cast<float>(op.epsilon) : GatedDeltaRule().epsilon,
+            .cycles_keys = op.cycles_keys != 0};
+  }
+
+  SigmoidGate Convert(const NybbleSigmoidGate& op) {
+    return {
+        .gate = View(op.gate), .x = View(op.x), .y = View(op.y), .accumulate = op.accumulate != 0};
+  }
+
   Sample Convert(const NybbleSample& op) {
     static_assert(sizeof(NybbleSampleSettings) == sizeof(SampleSettings));
     static_assert(sizeof(NybbleLogitEdit) == sizeof(LogitEdit));
@@ -342,6 +376,12 @@ absl::Status WithOperation(const void* operation, Use use) {
       return UseAs<NybbleAttention>(operation, use);
     case NYBBLE_OP_PAGED_ATTENTION:
       return UseAs<NybblePagedAttention>(operation, use);
+    case NYBBLE_OP_CAUSAL_CONVOLUTION:
+      return UseAs<NybbleCausalConvolution>(operation, use);
+    case NYBBLE_OP_GATED_DELTA_RULE:
+      return UseAs<NybbleGatedDeltaRule>(operation, use);
+    case NYBBLE_OP_SIGMOID_GATE:
+      return UseAs<NybbleSigmoidGate>(operation, use);
     case NYBBLE_OP_SAMPLE:
       return UseAs<NybbleSample>(operation, use);
     case NYBBLE_OP_ARG_MAX:

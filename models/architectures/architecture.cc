@@ -9,8 +9,8 @@
 namespace nybble::models {
 namespace {
 
-constexpr std::array kArchitectures = {&kGemma3, &kGemma4, &kGptOss, &kLlama,   &kMistral3,
-                                       &kPhi3,   &kQwen2,  &kQwen3,  &kQwen3Moe};
+constexpr std::array kArchitectures = {&kGemma3, &kGemma4, &kGptOss,   &kLlama,  &kMistral3, &kPhi3,
+                                       &kQwen2,  &kQwen3,  &kQwen3Moe, &kQwen35, &kQwen35Moe};
 
 void AppendName(std::string_view name, std::string& list) {
   list.append(list.empty() ? "" : ", ").append(name);

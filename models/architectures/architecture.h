@@ -35,10 +35,12 @@ struct Architecture {
   // Gives a folder's tensors the values and the layouts that they have in GGUF.
   absl::Status (*convert)(TensorMap& tensors) = nullptr;
   Layer (*load_input)(const Tensors& tensors) = nullptr;  // See `Model::input`.
+  // Cuts and renames a model's or an adapter's tensors, from GGUF's to those that blocks ask for.
+  absl::Status (*arrange)(const Config& config, TensorMap& tensors) = nullptr;
 };
 
 extern const Architecture kGemma3, kGemma4, kGptOss, kLlama, kMistral3, kPhi3, kQwen2, kQwen3,
-    kQwen3Moe;
+    kQwen3Moe, kQwen35, kQwen35Moe;
 
 // These are Unimplemented, with the list of those that run, for any other.
 absl::StatusOr<const Architecture*> FindArchitecture(std::string_view name);

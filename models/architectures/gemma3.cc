@@ -8,7 +8,7 @@
 #include "models/architectures/gemma.h"
 #include "models/blocks/attention.h"
 #include "models/blocks/feed_forward.h"
-#include "models/checkpoints/sources.h"
+#include "models/checkpoints/folder.h"
 
 namespace nybble::models {
 namespace {
@@ -46,17 +46,6 @@ Config ReadGemma3Json(Keys& keys) {
   ReadGemmaJsonRopes(keys, config);
   config.score_scale = 1 / std::sqrt(keys.Positive("query_pre_attn_scalar", 256));
   return config;
-}
-
-absl::Status AddOneToNorms(TensorMap& tensors) {
-  for (auto& [name, source] : tensors) {
-    if (!name.ends_with("norm.weight") || source.info().rows() != 1) continue;
-    NYBBLE_ASSIGN_OR_RETURN(std::vector<float> weight, DecodeAll(source));
-    for (float& value : weight) value += 1;
-    NYBBLE_ASSIGN_OR_RETURN(const WeightsSource raised, FromFloats(weight, 1));
-    source = raised.Named(source.name());
-  }
-  return absl::OkStatus();
 }
 
 constexpr std::string_view kGemma3Types[] = {"gemma3_text"};

@@ -10,17 +10,6 @@
 
 namespace nybble::models {
 
-namespace {
-
-Flow::Branch PlainExperts(const Tensors& tensors) {
-  const Norm norm = tensors.LoadNorm("ffn_norm");
-  return [norm, experts = Experts(tensors)](Flow& flow, const TensorView& /*x*/) {
-    experts.AddTo(flow, norm);
-  };
-}
-
-}  // namespace
-
 Layer PreNormLayer(const Tensors& tensors, AttentionFeatures features) {
   const SelfAttention attention(tensors, features);
   if (!tensors.layer().has_experts) {

@@ -16,10 +16,7 @@ SelfAttention::SelfAttention(const Tensors& tensors, AttentionFeatures features)
   LoadProjections(tensors, features);
   if (features.head_norms) LoadHeadNorms(tensors);
   LoadDivisors(tensors);
-  if (features.value_norms) {
-    value_norm_ = Norm{tensors.Constants({1}, layer_.head_size), tensors.config().epsilon};
-    still_pair_ = tensors.Constants({kStillPair}, 1);
-  }
+  if (features.value_norms) value_norm_.emplace(tensors, tensors.Constants({1}, layer_.head_size));
   if (features.sinks) sinks_ = tensors.Upload(tensors.Floats("attn_sinks.weight", layer_.heads));
   output_ = tensors.LoadMatrix("attn_output", tensors.config().width, layer_.query_width());
 }
@@ -36,6 +33,8 @@ void SelfAttention::LoadProjections(const Tensors& tensors, AttentionFeatures fe
     matrices.pop_back();
     values_are_keys_ = true;
   }
+  has_gate_ = features.gate;
+  if (has_gate_) matrices.emplace_back("attn_gate", layer_.query_width());
   qkv_ = tensors.LoadSideBySide(matrices, tensors.config().width);
   if (!layer_.cache_owner) return;
   for (const char* unused : {"attn_k.weight", "attn_v.weight", "attn_k_norm.weight"}) {
@@ -104,7 +103,7 @@ void SelfAttention::Project(Flow& flow, const TensorView& heads, const TensorVie
 TensorView SelfAttention::Heads(Flow& flow) const {
   const std::int64_t queries = layer_.query_width();
   const std::int64_t keys = layer_.key_width();
-  const TensorView qkv = flow.NewForAttention(queries + 2 * keys);
+  const TensorView qkv = flow.NewForAttention((has_gate_ ? 2 : 1) * queries + 2 * keys);
   flow.MultiplyEach(qkv_, norm_, qkv);
   PagedAttention attention = {.q = qkv.Columns(0, queries),
                               .scale = score_scale_,
@@ -115,18 +114,13 @@ TensorView SelfAttention::Heads(Flow& flow) const {
     attention.v = qkv.Columns(queries + keys, keys);
   }
   if (value_norm_ && attention.v) {
-    // Only `Rope` norms heads. Here it turns nothing.
-    flow.Run(Rope{.x = values_are_keys_ ? *attention.k : *attention.v,
-                  .y = *attention.v,
-                  .positions = flow.pass().positions,
-                  .head_size = layer_.head_size,
-                  .rotated_size = 2,
-                  .divisors = *still_pair_,
-                  .head_norm = value_norm_->get()});
+    (*value_norm_)(flow, values_are_keys_ ? *attention.k : *attention.v, *attention.v);
   }
   Rotate(flow, qkv.Columns(0, attention.k ? queries + keys : queries));
   if (flow.pass().query_scales) flow.Scale(*attention.q, *flow.pass().query_scales);
-  return flow.Attend(index_, attention);
+  const TensorView heads = flow.Attend(index_, attention);
+  if (has_gate_) flow.Run(SigmoidGate{qkv.Columns(queries + 2 * keys, queries), heads, heads});
+  return flow.Narrow(heads);
 }
 
 void SelfAttention::Rotate(Flow& flow, const TensorView& heads) const {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "models/blocks/flow.h"
+#include "models/blocks/head_norm.h"
 #include "models/blocks/tensors.h"
 
 namespace nybble::models {
@@ -15,6 +16,7 @@ struct AttentionFeatures {
   // Each head of v gets a norm without weights. With no matrix of its own, v is made as k is.
   bool value_norms = false;
   bool sinks = false;
+  bool gate = false;  // The sigmoid of a product with "attn_gate" multiplies the heads' results.
 };
 
 // A norm, the products that make q, k and v, RoPE, attention, and the product of its results.
@@ -40,11 +42,11 @@ class SelfAttention {
   Norm norm_;
   std::vector<Matrix> qkv_;
   bool values_are_keys_ = false;
+  bool has_gate_ = false;           // Its matrix follows those of `qkv_`.
   std::optional<Norm> head_norms_;  // A weight for each column of q and then of k.
-  std::optional<Norm> value_norm_;
+  std::optional<HeadNorm> value_norm_;
   const TensorView* divisors_ = nullptr;
   const TensorView* long_divisors_ = nullptr;
-  const TensorView* still_pair_ = nullptr;
   const TensorView* sinks_ = nullptr;
   Matrix output_;
 };

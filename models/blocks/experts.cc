@@ -87,6 +87,13 @@ void Experts::Finish(Flow& flow, const Route& route, const TensorView& hidden, c
   });
 }
 
+Flow::Branch PlainExperts(const Tensors& tensors) {
+  const Norm norm = tensors.LoadNorm("ffn_norm");
+  return [norm, experts = Experts(tensors)](Flow& flow, const TensorView& /*x*/) {
+    experts.AddTo(flow, norm);
+  };
+}
+
 Flow::Branch WithExperts(const Tensors& tensors, Flow::Branch (*load)(const Tensors& tensors)) {
   const Tensors there = tensors.OfExperts();
   if (there.side() == tensors.side()) return load(tensors);

@@ -44,6 +44,8 @@ class Experts {
   const Weights* down_ = nullptr;
 };
 
+// A norm and `Experts::AddTo`.
+Flow::Branch PlainExperts(const Tensors& tensors);
 // Loads what a layer does with its experts, and runs it, wherever those were placed.
 Flow::Branch WithExperts(const Tensors& tensors, Flow::Branch (*load)(const Tensors& tensors));
 

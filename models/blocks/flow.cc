@@ -122,7 +122,8 @@ TensorView Flow::Normed(const TensorView& values, const Norm& norm) {
 }
 
 TensorView Flow::Attend(int layer, PagedAttention attention) {
-  TensorView heads = {setting_.heads.data, setting_.heads.dtype, x_.rows, attention.q->columns};
+  const TensorView heads = {setting_.heads.data, setting_.heads.dtype, x_.rows,
+                            attention.q->columns};
   if (setting_.cache != nullptr) setting_.cache->Lend(layer, attention);
   attention.y = heads;
   attention.offsets = pass().offsets;
@@ -130,6 +131,10 @@ TensorView Flow::Attend(int layer, PagedAttention attention) {
   attention.pages = attention.window != 0 ? pass().window_pages : pass().pages;
   attention.longest = pass().longest;
   Run(attention);
+  return heads;
+}
+
+TensorView Flow::Narrow(TensorView heads) {
   if (!is_last_layer_) return heads;
   heads = Gather(heads);
   if (!layer_inputs_.empty()) layer_inputs_ = Gather(layer_inputs_);

@@ -40,8 +40,7 @@ class Flow {
   Flow(const Setting& setting, std::int64_t width);
 
   const Pass& pass() const { return setting_.pass; }
-  // The residual stream, with a row for each token. In the last layer, attention narrows it and the
-  // layers' inputs to the wanted tokens.
+  // The residual stream, with a row for each token. See `Narrow`.
   const TensorView& x() const { return x_; }
   // Empty, or what each token brings to each layer, side by side.
   const TensorView& layer_inputs() const { return layer_inputs_; }
@@ -82,6 +81,18 @@ class Flow {
 
   // `attention` has the layer's cache and the pass filled in by this. Returns the heads' results.
   TensorView Attend(int layer, PagedAttention attention);
+  // The same for an operation that has a state.
+  template <typename Recurrence>
+  void Recur(int layer, Recurrence recurrence) {
+    if (setting_.cache != nullptr) setting_.cache->Lend(layer, recurrence);
+    recurrence.offsets = pass().offsets;
+    recurrence.sources = pass().state_sources;
+    recurrence.destinations = pass().state_destinations;
+    Run(recurrence);
+  }
+  // For when a layer's tokens have met. The last one goes on with only the wanted rows of x, of the
+  // layers' inputs and of these heads.
+  TensorView Narrow(TensorView heads);
 
   // `part` sets its view to this rank's part of a sum, or adds that to it if it is told to. y is
   // then the whole sum, or has gained it if y is x.

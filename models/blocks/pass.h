@@ -26,7 +26,10 @@ struct Pass {
   TensorView pages = {};
   int longest = 0;
   TensorView window_pages = {};  // `pages`, for the layers with a window.
-  std::int64_t context = 0;      // The engine's.
+  // As in `GatedDeltaRule`. They are empty unless the model has a state.
+  TensorView state_sources = {};
+  TensorView state_destinations = {};
+  std::int64_t context = 0;  // The engine's.
   // [T, 1], f32: what `QueryTemperature` gives each token, unless that is one for them all.
   std::optional<TensorView> query_scales = {};
 };

@@ -124,12 +124,32 @@ absl::StatusOr<WeightsSource> Prepare(const std::string& name, const WeightsSour
   return scaled.Named(source.name());
 }
 
+// GGUF has a delta net's value heads in another order than a folder.
+absl::Status CheckValueHeads(const AdapterFile& adapter, bool is_gguf, const Config& config) {
+  for (std::size_t index = 0; index < config.layers.size(); ++index) {
+    const std::optional<DeltaNetConfig>& net = config.layers[index].delta_net;
+    if (!net || net->cycles_keys == is_gguf || net->key_heads == net->value_heads) continue;
+    for (const char* matrix : {"attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta", "ssm_out"}) {
+      if (!adapter.tensors.contains(absl::StrFormat("blk.%d.%s.weight.lora_a", index, matrix)))
+        continue;
+      return Unimplemented(
+          "it adapts a delta net, whose heads GGUF reorders, so it and the model must both be GGUF "
+          "files or both be folders");
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status AddAdapterFile(const ModelFile& file, Checkpoint& checkpoint) {
-  NYBBLE_ASSIGN_OR_RETURN(const AdapterFile adapter,
+  NYBBLE_ASSIGN_OR_RETURN(AdapterFile adapter,
                           file.container() == "GGUF"
                               ? ReadGgufAdapter(file, *checkpoint.architecture)
                               : ReadPeftFolder(file, *checkpoint.architecture));
   if (adapter.tensors.empty()) return InvalidArgument("it adapts nothing that text passes through");
+  NYBBLE_RETURN_IF_ERROR(CheckValueHeads(adapter, file.container() == "GGUF", checkpoint.config));
+  if (const auto arrange = checkpoint.architecture->arrange) {
+    NYBBLE_RETURN_IF_ERROR(arrange(checkpoint.config, adapter.tensors));
+  }
   for (const auto& [name, source] : adapter.tensors) {
     // Where the orders can differ, all layers have the same heads.
     NYBBLE_ASSIGN_OR_RETURN(WeightsSource ready,

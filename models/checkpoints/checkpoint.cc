@@ -63,6 +63,9 @@ absl::StatusOr<Checkpoint> ReadGgufOutline(const Metadata& metadata) {
 absl::StatusOr<Checkpoint> ReadCheckpoint(const ModelFile& file) {
   NYBBLE_ASSIGN_OR_RETURN(Checkpoint checkpoint,
                           file.container() == "GGUF" ? ReadGgufFile(file) : ReadFolder(file));
+  if (const auto arrange = checkpoint.architecture->arrange) {
+    NYBBLE_RETURN_IF_ERROR(arrange(checkpoint.config, checkpoint.tensors));
+  }
   NYBBLE_RETURN_IF_ERROR(StackSeparateExperts(checkpoint));
   return checkpoint;
 }

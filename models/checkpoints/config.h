@@ -27,6 +27,20 @@ struct RopeConfig {
   bool takes_tables = true;  // The divisors that a GGUF file holds as tensors apply too.
 };
 
+// A layer that has a state of a fixed size in place of attention. See `GatedDeltaRule`.
+struct DeltaNetConfig {
+  std::int64_t key_heads = 0;
+  std::int64_t value_heads = 0;
+  int head_size = 0;
+  int taps = 0;  // Of the convolution.
+  bool cycles_keys = false;
+
+  std::int64_t key_width() const { return key_heads * head_size; }
+  std::int64_t value_width() const { return value_heads * head_size; }
+  // Those of q, k and v, which are convolved.
+  std::int64_t channels() const { return 2 * key_width() + value_width(); }
+};
+
 struct LayerConfig {
   std::int64_t heads = 0;
   std::int64_t kv_heads = 0;
@@ -36,6 +50,7 @@ struct LayerConfig {
   std::optional<int> cache_owner = {};  // An earlier layer, whose keys and values it reads.
   std::int64_t hidden_width = 0;        // Of the dense feed-forward layer.
   bool has_experts = false;
+  std::optional<DeltaNetConfig> delta_net = {};  // With it, attention's sizes mean nothing.
 
   std::int64_t query_width() const { return heads * head_size; }
   std::int64_t key_width() const { return kv_heads * head_size; }
@@ -68,6 +83,7 @@ struct Config {
   std::int64_t trained_context = 0;
   float epsilon = 1e-5F;
   std::vector<LayerConfig> layers = {};
+  int draft_layers = 0;  // A file has their tensors after those of the layers, and none is used.
   ExpertsConfig experts = {};
   float embedding_scale = 1;
   std::optional<float> score_scale = {};  // As `PagedAttention::scale`.

@@ -41,9 +41,12 @@ constexpr auto kUsualNames = std::to_array<TensorName>({
 });
 
 // Models that see or hear, and whose `text_config` is a whole language model.
-constexpr std::array<std::string_view, 3> kWrappers = {"gemma3", "gemma4", "mistral3"};
-constexpr std::array<std::string_view, 5> kOtherSenses = {
-    "audio_tower", "embed_audio", "embed_vision", "multi_modal_projector", "vision_tower"};
+constexpr std::array<std::string_view, 5> kWrappers = {"gemma3", "gemma4", "mistral3", "qwen3_5",
+                                                       "qwen3_5_moe"};
+// Encoders of sound and images, and layers that draft tokens.
+constexpr std::array<std::string_view, 7> kUnusedParts = {
+    "audio_tower",           "embed_audio",  "embed_vision", "mtp",
+    "multi_modal_projector", "vision_tower", "visual"};
 
 // GPTQ writes zeros where a model has no bias, and those would only slow its layer.
 absl::StatusOr<bool> IsBiasOfZeros(const std::string& name, const WeightsSource& source) {
@@ -87,7 +90,7 @@ std::string GgufNameOf(std::string_view name, const Architecture& architecture) 
                 return part != "model" && part != "language_model";
               }));
   if (parts.empty()) return std::string(name);
-  if (std::ranges::count(kOtherSenses, parts.front()) != 0 ||
+  if (std::ranges::count(kUnusedParts, parts.front()) != 0 ||
       name.ends_with("rotary_emb.inv_freq")) {
     return "";
   }
@@ -112,6 +115,19 @@ std::string GgufNameOf(std::string_view name, const Architecture& architecture) 
   return std::string(name);
 }
 
+absl::Status AddOneToNorms(TensorMap& tensors) {
+  for (auto& [name, source] : tensors) {
+    if (!name.ends_with("norm.weight") || name.ends_with("ssm_norm.weight") ||
+        source.info().rows() != 1)
+      continue;
+    NYBBLE_ASSIGN_OR_RETURN(std::vector<float> weight, DecodeAll(source));
+    for (float& value : weight) value += 1;
+    NYBBLE_ASSIGN_OR_RETURN(const WeightsSource raised, FromFloats(weight, 1));
+    source = raised.Named(source.name());
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Checkpoint> ReadFolder(const ModelFile& file) {
   // `ModelFile` passes over a damaged configuration if the tensors can be read without it.
   const std::string path = std::filesystem::path(FolderOf(file)) / "config.json";
@@ -123,8 +139,8 @@ absl::StatusOr<Checkpoint> ReadFolder(const ModelFile& file) {
   NYBBLE_RETURN_IF_ERROR(WithContext("config.json", keys.status()));
   NYBBLE_ASSIGN_OR_RETURN(const Architecture* architecture, FindModelType(type));
   Checkpoint checkpoint = {architecture, architecture->read_json(keys)};
-  const bool is_tied =
-      outer.Flag("tie_word_embeddings", is_wrapped) || keys.Flag("tie_word_embeddings", false);
+  const bool is_tied = outer.Flag("tie_word_embeddings", is_wrapped && !type.starts_with("qwen")) ||
+                       keys.Flag("tie_word_embeddings", false);
   NYBBLE_RETURN_IF_ERROR(WithContext("config.json", keys.status()));
   NYBBLE_RETURN_IF_ERROR(ReadFolderTensors(file, checkpoint));
   if (!is_tied && !checkpoint.tensors.contains("output.weight")) {

@@ -22,6 +22,9 @@ absl::StatusOr<Checkpoint> ReadFolder(const ModelFile& file);
 // that text does not need, and unchanged for one that the architecture does not know.
 std::string GgufNameOf(std::string_view name, const Architecture& architecture);
 
+// For the architectures whose folders store their norms' weights less one. A delta net's never are.
+absl::Status AddOneToNorms(TensorMap& tensors);
+
 }  // namespace nybble::models
 
 #endif  // NYBBLE_MODELS_CHECKPOINTS_FOLDER_H_

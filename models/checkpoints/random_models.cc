@@ -7,6 +7,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "models/checkpoints/sources.h"
 #include "nybble/testing/random_weights.h"
 
 namespace nybble::models {
@@ -50,14 +51,19 @@ absl::Status AddRandomLayers(Checkpoint& checkpoint, const ShapesOfLayer& shapes
 
 WeightsInfo VectorOf(std::int64_t count) { return {Format::kF32, 1, count}; }
 
-// A dense layer in llama.cpp's Q4_K_M. Two matrices get more bits in the first and last eighths of
-// the layers, and every third between.
-Shapes MediumLayer(const Config& config, int index, bool has_values = true) {
-  const LayerConfig& layer = config.layers[index];
+// In llama.cpp's Q4_K_M, some matrices get more bits in the first and last eighths of the layers,
+// and every third between.
+Format MixedFormat(const Config& config, int index) {
   const std::int64_t count = std::ssize(config.layers);
   const bool more_bits =
       index < count / 8 || index >= 7 * count / 8 || (index - count / 8) % 3 == 2;
-  const Format mixed = more_bits ? Format::kQ6_K : Format::kQ4_K;
+  return more_bits ? Format::kQ6_K : Format::kQ4_K;
+}
+
+// A dense layer in Q4_K_M.
+Shapes MediumLayer(const Config& config, int index, bool has_values = true) {
+  const LayerConfig& layer = config.layers[index];
+  const Format mixed = MixedFormat(config, index);
   Shapes shapes = {{"attn_norm", VectorOf(config.width)},
                    {"attn_q", {Format::kQ4_K, layer.query_width(), config.width}},
                    {"attn_k", {Format::kQ4_K, layer.key_width(), config.width}},
@@ -175,9 +181,78 @@ absl::StatusOr<Checkpoint> RandomGptOss() {
   return model;
 }
 
-constexpr std::array kRandomModels = {std::pair("llama3-8b", &RandomLlama3),
-                                      std::pair("gemma4-31b", &RandomGemma4),
-                                      std::pair("gpt-oss-20b", &RandomGptOss)};
+// In Q4_K_M, with its tensors as `ArrangeQwen35` leaves them.
+absl::StatusOr<Checkpoint> RandomQwen35() {
+  constexpr std::int64_t kTokens = 248'320;
+  constexpr std::int64_t kWidth = 2048;
+  constexpr std::int64_t kExperts = 256;
+  constexpr std::int64_t kHidden = 512;
+  NYBBLE_ASSIGN_OR_RETURN(Checkpoint model,
+                          OutlineOf("qwen35moe",
+                                    {{"block_count", 40},
+                                     {"embedding_length", kWidth},
+                                     {"context_length", 262'144},
+                                     {"attention.head_count", 16},
+                                     {"attention.head_count_kv", 2},
+                                     {"attention.key_length", 256},
+                                     {"expert_count", kExperts},
+                                     {"expert_used_count", 8},
+                                     {"expert_feed_forward_length", kHidden},
+                                     {"expert_shared_feed_forward_length", kHidden},
+                                     {"rope.dimension_count", 64},
+                                     {"rope.freq_base", 10'000'000},
+                                     {"ssm.conv_kernel", 4},
+                                     {"ssm.group_count", 16},
+                                     {"ssm.state_size", 128},
+                                     {"ssm.time_step_rank", 32}},
+                                    {{"attention.layer_norm_rms_epsilon", {1e-6}}}));
+  NYBBLE_RETURN_IF_ERROR(AddRandom("",
+                                   {{"token_embd", {Format::kQ4_K, kTokens, kWidth}},
+                                    {"output_norm", VectorOf(kWidth)},
+                                    {"output", {Format::kQ6_K, kTokens, kWidth}}},
+                                   model));
+  NYBBLE_RETURN_IF_ERROR(AddRandomLayers(model, [&](int index, const LayerConfig& layer) {
+    const Format mixed = MixedFormat(model.config, index);
+    Shapes shapes = MediumLayer(model.config, index);
+    shapes.insert(shapes.end(), {{"ffn_gate_inp", {Format::kF32, kExperts, kWidth}},
+                                 {"ffn_gate_inp_shexp", VectorOf(kWidth)},
+                                 {"ffn_gate_exps", {Format::kQ4_K, kHidden, kWidth, kExperts}},
+                                 {"ffn_up_exps", {Format::kQ4_K, kHidden, kWidth, kExperts}},
+                                 {"ffn_down_exps", {mixed, kWidth, kHidden, kExperts}}});
+    if (!layer.delta_net) {
+      shapes.insert(shapes.end(), {{"attn_gate", {Format::kQ4_K, layer.query_width(), kWidth}},
+                                   {"attn_q_norm", VectorOf(layer.head_size)},
+                                   {"attn_k_norm", VectorOf(layer.head_size)}});
+      return shapes;
+    }
+    const DeltaNetConfig& net = *layer.delta_net;
+    std::erase_if(shapes, [](const auto& shape) {
+      return shape.first.starts_with("attn_") && shape.first != "attn_norm";
+    });
+    shapes.insert(shapes.end(), {{"attn_qkv", {mixed, net.channels(), kWidth}},
+                                 {"attn_gate", {Format::kQ4_K, net.value_width(), kWidth}},
+                                 {"ssm_beta", {Format::kQ4_K, net.value_heads, kWidth}},
+                                 {"ssm_alpha", {Format::kQ4_K, net.value_heads, kWidth}},
+                                 {"ssm_conv1d", {Format::kF32, net.channels(), net.taps}},
+                                 {"ssm_dt.bias", VectorOf(net.value_heads)},
+                                 {"ssm_norm", VectorOf(net.head_size)},
+                                 {"ssm_out", {Format::kQ4_K, kWidth, net.value_width()}}});
+    return shapes;
+  }));
+  // A random rate could be positive, and the state would then grow without bound.
+  for (int index = 0; index < std::ssize(model.config.layers); ++index) {
+    const std::optional<DeltaNetConfig>& net = model.config.layers[index].delta_net;
+    if (!net) continue;
+    NYBBLE_ASSIGN_OR_RETURN(WeightsSource rates,
+                            FromFloats(std::vector<float>(net->value_heads, -0.1F), 1));
+    model.tensors.emplace(absl::StrFormat("blk.%d.ssm_a", index), std::move(rates));
+  }
+  return model;
+}
+
+constexpr std::array kRandomModels = {
+    std::pair("llama3-8b", &RandomLlama3), std::pair("gemma4-31b", &RandomGemma4),
+    std::pair("gpt-oss-20b", &RandomGptOss), std::pair("qwen3.5-35b-a3b", &RandomQwen35)};
 
 }  // namespace
 

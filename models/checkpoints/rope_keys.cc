@@ -152,11 +152,12 @@ RopeConfig ReadJsonRope(Keys& keys, int head_size, std::int64_t trained_context,
       1.0F, scaling.Positive("partial_rotary_factor", keys.Positive("partial_rotary_factor", 1)));
   // The share was rounded to a float, perhaps downwards.
   const int turned = static_cast<int>(head_size * share + 1e-4);
-  if (turned != head_size && !is_phi3 && type != "proportional") {
+  const bool turns_a_part = is_phi3 || keys.Text("model_type", "").starts_with("qwen3_5");
+  if (turned != head_size && !turns_a_part && type != "proportional") {
     keys.Fail(
         Unimplemented("it sets partial_rotary_factor, which this architecture does not have"));
   }
-  RopeConfig rope = PlainRope(keys, is_phi3 ? turned : head_size, head_size,
+  RopeConfig rope = PlainRope(keys, turns_a_part ? turned : head_size, head_size,
                               scaling.Positive("rope_theta", outer_base));
   constexpr std::string_view kOriginal = "original_max_position_embeddings";
   rope.original_context = keys.Size(kOriginal, scaling.Size(kOriginal, trained_context));

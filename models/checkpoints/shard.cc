@@ -32,12 +32,46 @@ class LayerCutter {
     const ShardRange keys = {rank_ * whole.kv_heads / ranks_ * layer.head_size, layer.key_width()};
     const ShardRange joined_keys = {whole.query_width() + keys.first, keys.count};
     CutOutputs("attn_q", {queries});
+    CutOutputs("attn_gate", {queries});
     CutOutputs("attn_k", {keys});
     CutOutputs("attn_v", {keys});
     CutOutputs("attn_qkv",
                {queries, joined_keys, {joined_keys.first + whole.key_width(), keys.count}});
     CutVector("attn_sinks.weight", {{rank_ * layer.heads, layer.heads}});
     CutInputs("attn_output", queries);
+    return status_;
+  }
+
+  // A rank takes a run of value heads. It keeps a key head for each, unless its run shares them as
+  // the whole does.
+  absl::Status CutDeltaNet(DeltaNetConfig& net) {
+    if (net.value_heads % ranks_ != 0) {
+      return InvalidArgument("%d value heads cannot be shared evenly by %d ranks", net.value_heads,
+                             ranks_);
+    }
+    const DeltaNetConfig whole = net;
+    const std::int64_t sharers = whole.value_heads / whole.key_heads;
+    net.value_heads /= ranks_;
+    net.key_heads = net.value_heads;
+    if (net.cycles_keys && net.value_heads % whole.key_heads == 0) net.key_heads = whole.key_heads;
+    if (!net.cycles_keys && net.value_heads % sharers == 0) net.key_heads /= sharers;
+    const ShardRange heads = {rank_ * net.value_heads, net.value_heads};
+    const ShardRange values = {rank_ * net.value_width(), net.value_width()};
+    std::vector<ShardRange> channels;
+    for (const std::int64_t start : {std::int64_t{0}, whole.key_width()}) {
+      for (std::int64_t own = 0; own < net.key_heads; ++own) {
+        const std::int64_t key =
+            net.cycles_keys ? (heads.first + own) % whole.key_heads
+                            : (heads.first + own * (net.value_heads / net.key_heads)) / sharers;
+        channels.push_back({start + key * net.head_size, net.head_size});
+      }
+    }
+    channels.push_back({2 * whole.key_width() + values.first, values.count});
+    for (const char* matrix : {"attn_qkv", "ssm_conv1d"}) CutOutputs(matrix, channels);
+    for (const char* matrix : {"ssm_alpha", "ssm_beta"}) CutOutputs(matrix, {heads});
+    for (const char* vector : {"ssm_a", "ssm_dt.bias"}) CutVector(vector, {heads});
+    CutOutputs("attn_gate", {values});
+    CutInputs("ssm_out", values);
     return status_;
   }
 
@@ -123,8 +157,10 @@ absl::StatusOr<Checkpoint> ShardOf(const Checkpoint& whole, int rank, int ranks)
   }
   for (int index = 0; index < std::ssize(shard.config.layers); ++index) {
     LayerCutter cutter(shard.tensors, index, rank, ranks);
-    NYBBLE_RETURN_IF_ERROR(cutter.CutAttention(shard.config.layers[index]));
-    NYBBLE_RETURN_IF_ERROR(cutter.CutFeedForward(shard.config.layers[index]));
+    LayerConfig& layer = shard.config.layers[index];
+    NYBBLE_RETURN_IF_ERROR(layer.delta_net ? cutter.CutDeltaNet(*layer.delta_net)
+                                           : cutter.CutAttention(layer));
+    NYBBLE_RETURN_IF_ERROR(cutter.CutFeedForward(layer));
     NYBBLE_RETURN_IF_ERROR(cutter.CutExperts(experts.held()));
   }
   return shard;

@@ -11,7 +11,8 @@ Batcher::Batcher(Runner runner)
                   .batch = options().batch,
                   .reuse_prefixes = options().reuse_prefixes,
                   .window = runner_.window(),
-                  .window_pages = runner_.cache_tokens().local / kPageTokens}) {}
+                  .window_pages = runner_.cache_tokens().local / kPageTokens,
+                  .states = runner_.cache_tokens().states}) {}
 
 EngineUsage Batcher::Usage() const {
   return {.waiting = scheduler_.waiting(),

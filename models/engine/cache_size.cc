@@ -30,6 +30,28 @@ CacheTokens WithWindows(const Config& config, const EngineOptions& options, std:
   return {tokens, std::min(tokens, WindowTokens(config, options, 2 * options.sequences))};
 }
 
+// A step reads one and writes another.
+constexpr std::int64_t kStepStates = 2;
+
+// A third for each sequence keeps a prefix that others may go on from.
+std::int64_t StatesEach(const EngineOptions& options) {
+  return kStepStates + (options.reuse_prefixes ? 1 : 0);
+}
+
+// Beyond the least, states take at most a quarter of the memory that is left.
+absl::StatusOr<std::int64_t> FitStates(const ComputeBackend& backend, std::int64_t allowed,
+                                       TokenBytes bytes, CacheTokens least,
+                                       const EngineOptions& options) {
+  // A lone sequence keeps two landmarks and its latest state.
+  const std::int64_t most =
+      StatesEach(options) * options.sequences + (options.reuse_prefixes ? 2 : 0);
+  if (bytes.state == 0) return most;
+  NYBBLE_ASSIGN_OR_RETURN(const std::int64_t free_bytes, FreeBytesOf(backend));
+  const double left = static_cast<double>(std::min(free_bytes, allowed)) - bytes.Times(least);
+  const auto more = static_cast<std::int64_t>(std::max(0.0, left) / 4) / bytes.state;
+  return std::min(most, least.states + more);
+}
+
 struct CacheLimits {
   CacheTokens least;
   CacheTokens most;
@@ -39,6 +61,7 @@ struct CacheLimits {
 // Both kinds of layer get as many tokens, as far as the windows can use them. But windows take more
 // than half of the memory only if a whole context fits in the rest.
 CacheTokens Divide(double memory, TokenBytes bytes, const CacheLimits& limits) {
+  memory -= bytes.Times({.states = limits.least.states});
   const auto tokens_in = [](double room, std::int64_t each, std::int64_t least, std::int64_t most) {
     const double count = each != 0 ? room / static_cast<double>(each) : static_cast<double>(most);
     const auto whole = static_cast<std::int64_t>(std::clamp(count, 0.0, static_cast<double>(most)));
@@ -83,16 +106,18 @@ TokenBytes TokenBytes::Of(const Config& config, std::int64_t first_layer, std::i
   for (std::int64_t index = first_layer; index < end_layer; ++index) {
     const LayerConfig& layer = config.layers[index];
     (layer.window != 0 ? bytes.local : bytes.global) += KvCache::TokenBytes(layer, dtype);
+    bytes.state += KvCache::StateBytes(layer);
   }
   return bytes;
 }
 
 CacheTokens LeastCache(const Config& config, const EngineOptions& options) {
-  if (options.cache_tokens != 0) {
-    return WithWindows(config, options, RoundUp(options.cache_tokens, kPageTokens));
-  }
   const std::int64_t tokens = RoundUp(std::max<std::int64_t>(options.context, 1), kPageTokens);
-  return {tokens, std::min(tokens, WindowTokens(config, options, 1))};
+  CacheTokens least = options.cache_tokens != 0
+                          ? WithWindows(config, options, RoundUp(options.cache_tokens, kPageTokens))
+                          : CacheTokens{tokens, std::min(tokens, WindowTokens(config, options, 1))};
+  if (std::ranges::any_of(config.layers, KvCache::StateBytes)) least.states = kStepStates;
+  return least;
 }
 
 std::int64_t WorkingBytes(const Config& config, std::int64_t vocabulary_size,
@@ -103,10 +128,11 @@ std::int64_t WorkingBytes(const Config& config, std::int64_t vocabulary_size,
     const ExpertsConfig& experts = config.experts;
     const double routed = static_cast<double>(experts.top) *
                           static_cast<double>(3 * experts.hidden_width + config.width);
-    values = std::max(
-        values,
-        3 * static_cast<double>(layer.query_width() + layer.key_width() + layer.hidden_width) +
-            (layer.has_experts ? routed + static_cast<double>(experts.count) : 0));
+    const std::int64_t mixed =
+        layer.delta_net ? layer.delta_net->channels() : layer.query_width() + layer.key_width();
+    values =
+        std::max(values, 3 * static_cast<double>(mixed + layer.hidden_width) +
+                             (layer.has_experts ? routed + static_cast<double>(experts.count) : 0));
   }
   values += static_cast<double>(6 * config.width +
                                 3 * config.layer_input_width * std::ssize(config.layers));
@@ -123,7 +149,7 @@ absl::StatusOr<CacheTokens> ChooseCacheSize(const ComputeBackend& backend, const
   const std::int64_t context = RoundUp(
       options.context != 0 ? options.context : std::min(config.trained_context, kMostCacheTokens),
       kPageTokens);
-  const CacheTokens least = LeastCache(config, options);
+  CacheTokens least = LeastCache(config, options);
   if (least.global < options.context) {
     return InvalidArgument("a cache of %d tokens cannot hold a context of %d", least.global,
                            options.context);
@@ -136,6 +162,16 @@ absl::StatusOr<CacheTokens> ChooseCacheSize(const ComputeBackend& backend, const
           ? std::numeric_limits<std::int64_t>::max()
           : std::max<std::int64_t>(0, placement.limit_bytes - placement.device_bytes -
                                           WorkingBytes(config, model.vocabulary_size(), options));
+  const TokenBytes on_host = TokenBytes::Of(config, 0, placement.host_layers, options.cache_type);
+  if (least.states != 0) {
+    NYBBLE_ASSIGN_OR_RETURN(const std::int64_t here,
+                            FitStates(backend, allowed, on_device, least, options));
+    NYBBLE_ASSIGN_OR_RETURN(
+        const std::int64_t there,
+        FitStates(model.host ? *model.host : backend, std::numeric_limits<std::int64_t>::max(),
+                  on_host, least, options));
+    least.states = std::min(here, there);
+  }
   if (options.cache_tokens != 0 && placement.limit_bytes == 0) return least;
 
   const CacheLimits limits = {
@@ -146,7 +182,6 @@ absl::StatusOr<CacheTokens> ChooseCacheSize(const ComputeBackend& backend, const
       context};
   NYBBLE_ASSIGN_OR_RETURN(CacheTokens tokens, FitCache(backend, allowed, on_device, limits));
   if (placement.host_layers != 0) {
-    const TokenBytes on_host = TokenBytes::Of(config, 0, placement.host_layers, options.cache_type);
     NYBBLE_ASSIGN_OR_RETURN(
         const CacheTokens there,
         FitCache(*model.host, std::numeric_limits<std::int64_t>::max(), on_host, limits));
@@ -156,7 +191,12 @@ absl::StatusOr<CacheTokens> ChooseCacheSize(const ComputeBackend& backend, const
   if (config.widest_window() != 0 && tokens.local < WindowTokens(config, options, 1)) {
     tokens.global = std::min(tokens.global, tokens.local);
   }
-  return CacheTokens{tokens.global, std::min(tokens.local, tokens.global)};
+  return CacheTokens{tokens.global, std::min(tokens.local, tokens.global), least.states};
+}
+
+std::int64_t SequencesFor(CacheTokens tokens, const EngineOptions& options) {
+  if (tokens.states == 0) return options.sequences;
+  return std::clamp<std::int64_t>(tokens.states / StatesEach(options), 1, options.sequences);
 }
 
 }  // namespace nybble::models

@@ -15,17 +15,19 @@ namespace nybble::models {
 // Enough rows to repay reading the output's weights, and few enough to keep their logits small.
 inline constexpr std::int64_t kScoredRows = 128;
 
-// What a token takes in some layers' caches.
+// What a token takes in some layers' caches, and what one state of theirs takes.
 struct TokenBytes {
   std::int64_t global = 0;
   std::int64_t local = 0;
+  std::int64_t state = 0;
 
   static TokenBytes Of(const Config& config, std::int64_t first_layer, std::int64_t end_layer,
                        DType dtype);
   // A double, because a size that is asked for may be absurd.
   double Times(CacheTokens tokens) const {
     return static_cast<double>(global) * static_cast<double>(tokens.global) +
-           static_cast<double>(local) * static_cast<double>(tokens.local);
+           static_cast<double>(local) * static_cast<double>(tokens.local) +
+           static_cast<double>(state) * static_cast<double>(tokens.states);
   }
 };
 
@@ -42,6 +44,9 @@ std::int64_t WorkingBytes(const Config& config, std::int64_t vocabulary_size,
 // most `global`. If it is less, layers with a window have a pool of pages of their own.
 absl::StatusOr<CacheTokens> ChooseCacheSize(const ComputeBackend& backend, const Model& model,
                                             const EngineOptions& options);
+
+// As many of the options' sequences as there are states for.
+std::int64_t SequencesFor(CacheTokens tokens, const EngineOptions& options);
 
 }  // namespace nybble::models
 

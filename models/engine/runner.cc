@@ -65,6 +65,7 @@ absl::StatusOr<Runner> Runner::Create(ComputeBackend& backend, const Model& mode
   CacheTokens& tokens = runner->cache_tokens_;
   NYBBLE_ASSIGN_OR_RETURN(tokens.global, lockstep.Least({}, tokens.global));
   NYBBLE_ASSIGN_OR_RETURN(tokens.local, lockstep.Least({}, tokens.local));
+  NYBBLE_ASSIGN_OR_RETURN(tokens.states, lockstep.Least({}, tokens.states));
   const std::uint64_t random =
       absl::HashOf(std::chrono::system_clock::now().time_since_epoch().count());
   NYBBLE_ASSIGN_OR_RETURN(runner->entropy_, lockstep.Least({}, static_cast<std::int64_t>(random)));
@@ -88,11 +89,12 @@ absl::StatusOr<Runner> Runner::Prepare(ComputeBackend& backend, const Model& mod
 absl::Status Runner::AllocateCache() {
   const Config& config = model_->config;
   options_.cache_tokens = cache_tokens_.global;
+  options_.sequences = SequencesFor(cache_tokens_, options_);
   options_.context = std::min(options_.context != 0 ? options_.context : config.trained_context,
                               options_.cache_tokens);
   // Graphs know where the inputs lie, so these never move.
   const std::int64_t sequence_words =
-      2 + (window() != 0 ? 2 : 1) * CeilDiv(options_.context, kPageTokens);
+      4 + (window() != 0 ? 2 : 1) * CeilDiv(options_.context, kPageTokens);
   NYBBLE_RETURN_IF_ERROR(inputs_.Reset(*backend_, options_.batch * (3 + SampleSettings::kWords) +
                                                       options_.sequences * sequence_words + 1));
   for (int index = 0; index < std::ssize(config.layers); ++index) {
@@ -165,6 +167,8 @@ absl::StatusOr<Pass> Runner::Stage(const Shape& shape, std::span<const Chunk> ch
   const Staging::Place positions = inputs_.Add(1, shape.tokens);
   const Staging::Place offsets = inputs_.Add(1, shape.sequences + 1);
   const Staging::Place lengths = inputs_.Add(1, shape.sequences);
+  const Staging::Place sources = inputs_.Add(1, cache_tokens_.states != 0 ? shape.sequences : 0);
+  const Staging::Place destinations = inputs_.Add(1, sources.view.columns);
   const Staging::Place settings = inputs_.Add(shape.draws, SampleSettings::kWords);
   // Contexts that are too short for it to matter have graphs without it.
   const std::optional<QueryTemperature>& temperature = model_->config.temperature;
@@ -185,6 +189,10 @@ absl::StatusOr<Pass> Runner::Stage(const Shape& shape, std::span<const Chunk> ch
     const Chunk& chunk = chunks[index];
     offsets.words[index] = static_cast<std::int32_t>(row);
     lengths.words[index] = static_cast<std::int32_t>(chunk.end());
+    if (cache_tokens_.states != 0) {
+      sources.words[index] = chunk.state_source;
+      destinations.words[index] = chunk.state_destination;
+    }
     for (std::int64_t page = 0; page < PagesOf(chunk); ++page) {
       pages.words[page * pages.view.columns + index] = chunk.pages[page];
       pages.words[page * pages.view.columns + window_column + index] = chunk.window_pages[page];
@@ -222,13 +230,15 @@ absl::StatusOr<Pass> Runner::Stage(const Shape& shape, std::span<const Chunk> ch
               .pages = table(0),
               .longest = static_cast<int>(shape.longest),
               .window_pages = table(window_column),
+              .state_sources = sources.view,
+              .state_destinations = destinations.view,
               .context = options_.context,
               .query_scales = scales_queries ? std::optional(scales_view) : std::nullopt};
 }
 
 Pass Runner::OnHost(Pass pass) const {
   for (TensorView* view : {&pass.tokens, &pass.positions, &pass.offsets, &pass.lengths, &pass.pages,
-                           &pass.window_pages}) {
+                           &pass.window_pages, &pass.state_sources, &pass.state_destinations}) {
     *view = inputs_.OnHost(*view);
   }
   if (pass.query_scales) pass.query_scales = inputs_.OnHost(*pass.query_scales);

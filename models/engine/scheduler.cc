@@ -25,6 +25,7 @@ PagePool::Tokens Scheduler::Sequence::TokensOf(std::int64_t page) const {
 
 Scheduler::Scheduler(const Limits& limits) : limits_(limits), pool_(limits.pages) {
   if (limits.window != 0) windows_.emplace(pool_, limits.window_pages, limits.window);
+  if (limits.states != 0) states_.emplace(pool_, limits.states);
 }
 
 void Scheduler::Add(RequestId id, std::vector<Token> tokens, std::int64_t first_wanted) {
@@ -48,6 +49,9 @@ std::vector<Chunk> Scheduler::Next() {
     std::int64_t count = std::min(std::ssize(sequence.tokens) - sequence.cached, 1 + spare);
     if (windows_)
       count = windows_->Extend(sequence.cached + count, sequence.window) - sequence.cached;
+    if (states_)
+      count = states_->Extend(sequence.cached, sequence.cached + count, sequence.state) -
+              sequence.cached;
     spare -= count - 1;
     batch.push_back(
         {.id = id,
@@ -55,7 +59,9 @@ std::vector<Chunk> Scheduler::Next() {
          .tokens = std::span(sequence.tokens).subspan(sequence.cached, count),
          .wanted = std::max<std::int64_t>(0, sequence.cached + count - sequence.first_wanted),
          .pages = sequence.pages,
-         .window_pages = windows_ ? sequence.window.pages : sequence.pages});
+         .window_pages = windows_ ? sequence.window.pages : sequence.pages,
+         .state_source = sequence.state.current,
+         .state_destination = sequence.state.next.value_or(0)});
   };
   for (auto& [id, sequence] : running_) add(id, sequence);
   while (preemptions_ == earlier_preemptions && spare > 0 && AdmitOldest()) {
@@ -85,6 +91,8 @@ bool Scheduler::AdmitOldest() {
     found.push_back(*page);
   }
   if (windows_) found.resize(windows_->Resumable(found));
+  const std::int64_t shared = std::ssize(found) * kPageTokens;
+  if (states_) found.resize(states_->Resumable(found));
   const auto is_held = [&](Page page) { return pool_.IsHeld(page); };
   // Each that runs keeps a page to grow into, or else this one would soon be preempted.
   const std::int64_t needed =
@@ -92,6 +100,9 @@ bool Scheduler::AdmitOldest() {
   if (needed > pool_.available()) return false;
   if (windows_ && !windows_->Admit(found, std::ssize(sequence.tokens), running(), sequence.window))
     return false;
+  if (states_) states_->Admit(found, sequence.state);
+  if (limits_.reuse_prefixes)
+    StatePool::SetLandmarks(shared, std::ssize(sequence.tokens), sequence.state);
   for (const Page page : found) pool_.Hold(page);
   sequence.cached = std::ssize(found) * kPageTokens;
   sequence.pages = std::move(found);
@@ -114,6 +125,7 @@ void Scheduler::TakePages(Sequence& sequence) {
 // The last go first, since a page is of no use without those before it.
 void Scheduler::ReleasePages(Sequence& sequence, bool spoiled) {
   if (windows_) windows_->Release(sequence.window, spoiled);
+  if (states_) states_->Release(sequence.state);
   for (const Page page : sequence.pages) {
     if (spoiled) pool_.Forget(page);
   }
@@ -133,6 +145,10 @@ void Scheduler::Commit(const Chunk& chunk) {
     if (windows_) windows_->Publish(index, pages[index], sequence.window);
   }
   if (windows_) windows_->Slide(sequence.cached, sequence.window);
+  if (!states_) return;
+  states_->Advance(sequence.state);
+  if (published * kPageTokens == chunk.end())
+    states_->Publish(chunk.end(), pages[published - 1], sequence.state);
 }
 
 void Scheduler::Append(RequestId id, Token token) { running_.at(id).tokens.push_back(token); }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "models/engine/page_pool.h"
+#include "models/engine/state_pool.h"
 #include "models/engine/window_pages.h"
 #include "nybble/request.h"
 
@@ -21,6 +22,9 @@ struct Chunk {
   std::int64_t wanted;  // So many of the last tokens' logits are needed.
   std::span<const Page> pages;
   std::span<const Page> window_pages;  // The same, for the layers with a window.
+  // The states before and after it, if the model has any.
+  Page state_source;
+  Page state_destination;
 
   std::int64_t end() const { return start + std::ssize(tokens); }
 };
@@ -41,10 +45,12 @@ class Scheduler {
     // If it is not zero, layers with a window have a pool of their own. See `WindowPages`.
     std::int64_t window = 0;
     std::int64_t window_pages = 0;
+    // Zero, or at least two for each sequence. No model has both these and a window.
+    std::int64_t states = 0;
   };
 
   explicit Scheduler(const Limits& limits);
-  // Its two pools are linked.
+  // Its pools are linked.
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
 
@@ -63,6 +69,7 @@ class Scheduler {
   std::int64_t running() const { return std::ssize(running_); }
   std::int64_t held_pages() const { return pool_.held(); }
   std::int64_t held_window_pages() const { return windows_ ? windows_->held() : 0; }
+  std::int64_t held_states() const { return states_ ? states_->held() : 0; }
   std::int64_t preemptions() const { return preemptions_; }
 
  private:
@@ -72,6 +79,7 @@ class Scheduler {
     std::int64_t cached = 0;  // The tokens whose keys and values are in its pages.
     std::vector<Page> pages = {};
     WindowPages::Table window = {};
+    StatePool::Track state = {};
 
     std::int64_t MissingPages() const;
     PagePool::Tokens TokensOf(std::int64_t page) const;
@@ -87,6 +95,7 @@ class Scheduler {
   Limits limits_;
   PagePool pool_;
   std::optional<WindowPages> windows_;
+  std::optional<StatePool> states_;
   // Every running request is older than every waiting one.
   std::map<RequestId, Sequence> running_;
   std::map<RequestId, Sequence> waiting_;

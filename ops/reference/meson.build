@@ -4,6 +4,7 @@ reference_lib = static_library(
   'nybble-reference',
   'attention.cc',
   'layers.cc',
+  'recurrent.cc',
   'reference.cc',
   include_directories: [root_include, public_includes],
   dependencies: abseil_deps,

@@ -20,6 +20,7 @@ conformance_lib = static_library(
   'property_tests.cc',
   'random_rows.cc',
   'range_tests.cc',
+  'recurrent_tests.cc',
   'rope_tests.cc',
   'routing_tests.cc',
   'sample_tests.cc',
@@ -61,6 +62,7 @@ soak_test = executable(
 ops_groups = '*/Experts.*:*/Fusions.*:*/MultiLinear.*:*/Route.*:*/SortByExpert.*:*/Combine.*'
 ops_groups += ':*/RmsNorm.*:*/GatedActivation.*:*/Add.*:*/Layers.*'
 ops_groups += ':*/Rope.*:*/Attention.*:*/PagedAttention.*:*/ArgMax.*:*/Sample.*'
+ops_groups += ':*/CausalConvolution.*:*/GatedDeltaRule.*:*/SigmoidGate.*'
 foreach backend : ['cpu', 'mock', 'cuda', 'hip']
   test(
     'conformance-' + backend,

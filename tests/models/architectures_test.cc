@@ -32,7 +32,7 @@ class Architectures : public OnEveryBackend {
 };
 
 TEST_P(Architectures, GiveTheLogitsOfTransformersAndEachFeatureMatters) {
-  ASSERT_EQ(PeerLogits().size(), 14);
+  ASSERT_EQ(PeerLogits().size(), 16);
   for (const auto& [name, expected] : PeerLogits()) {
     for (const std::string& path : PathsOf(name)) {
       SCOPED_TRACE(path);
@@ -96,6 +96,14 @@ TEST_P(Architectures, AnAdapterGivesTheLogitsOfPeft) {
   }
 }
 
+TEST_P(Architectures, AnAdapterOfADeltaNetNeedsItsOwnKindOfModel) {
+  const std::string lora = Fixture("models/qwen35_lora");
+  ASSERT_OK_AND_ASSIGN(const Logits logits, LogitsOf(PathsOf("qwen35").front(), lora));
+  EXPECT_LT(Distance(logits, PeerLogits().at("qwen35").at("adapted")), kHighBound);
+  EXPECT_THAT(LogitsOf(PathsOf("qwen35").back(), lora),
+              StatusIs(absl::StatusCode::kUnimplemented, "delta net"));
+}
+
 // Only some of a batch's rows are capped. Each request's token must be what the cap would give it.
 TEST_P(Architectures, EveryKindOfDrawSeesCappedLogits) {
   const Logits& all = PeerLogits().at("gemma4_per_layer").at("transformers");
@@ -125,7 +133,8 @@ TEST_P(Architectures, EveryKindOfDrawSeesCappedLogits) {
 }
 
 TEST_P(Architectures, BatchInvarianceRepeatsTheirLogits) {
-  for (const char* name : {"gemma4_experts", "gemma4_per_layer", "gpt_oss", "ministral3"}) {
+  for (const char* name : {"gemma4_experts", "gemma4_per_layer", "gpt_oss", "ministral3", "qwen35",
+                           "qwen35_experts"}) {
     std::vector<Logits> results;
     for (const auto& [batch, steps] : {std::pair(512, 0), {7, 30}}) {
       ASSERT_OK_AND_ASSIGN(

@@ -30,8 +30,8 @@ class Folders : public OnTheMock {
 };
 
 TEST_F(Folders, WhatIsNotBuiltIsNamedBeforeAnythingIsPacked) {
-  EXPECT_THAT(LoadWith("llama", R"("model_type": "qwen3_5")"),
-              StatusIs(StatusCode::kUnimplemented, "qwen3_5", "gemma3_text", "qwen3_moe"));
+  EXPECT_THAT(LoadWith("llama", R"("model_type": "mamba")"),
+              StatusIs(StatusCode::kUnimplemented, "mamba", "gemma3_text", "qwen3_moe"));
   for (const auto& [name, members, named] :
        {std::tuple("llama", R"("hidden_act": "relu")", "relu"),
         {"llama", R"("is_causal": false)", "is_causal"},
@@ -59,6 +59,22 @@ TEST_F(Folders, WhatIsMissingOrDamagedIsNamed) {
     const CopiedFolder folder("models/llama");
     std::filesystem::remove(folder / file);
     EXPECT_THAT(Load(folder.path()), StatusIs(StatusCode::kNotFound, file));
+  }
+}
+
+TEST_F(Folders, ADeltaNetThatCannotRunIsNamed) {
+  for (const auto& [before, after, code, named] :
+       {std::tuple(R"(value_head_dim": 8)", R"(value_head_dim": 16)", StatusCode::kUnimplemented,
+                   "linear_value_head_dim"),
+        {R"(kernel_dim": 4)", R"(kernel_dim": 1)", StatusCode::kUnimplemented, "convolution"},
+        {R"(key_heads": 2)", R"(key_heads": 3)", StatusCode::kDataLoss, "3 key heads"},
+        {R"(key_heads": 2)", R"(key_heads": 1)", StatusCode::kDataLoss, "in_proj_qkv"},
+        {R"(attention_heads": 4)", R"(attention_heads": 2)", StatusCode::kDataLoss, "q_proj"},
+        {"linear_attention", "sliding_attention", StatusCode::kUnimplemented,
+         "sliding_attention"}}) {
+    const CopiedFolder folder("models/qwen35");
+    folder.Edit("config.json", before, after);
+    EXPECT_THAT(Load(folder.path()), StatusIs(code, named));
   }
 }
 

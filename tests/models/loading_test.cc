@@ -174,19 +174,20 @@ std::int64_t ParametersOf(const models::Checkpoint& checkpoint) {
 }
 
 // llama-bench gives the size of Llama-3-8B in Q4_K_M as 4.58 GiB, and its parameters as 8.03
-// billion. gpt-oss-20b has 20.91 billion, and Gemma 4 31B 30.7.
+// billion. gpt-oss-20b has 20.91 billion, Gemma 4 31B 30.7, and Qwen3.5-35B-A3B 35.
 TEST(RandomCheckpoints, HaveThePublishedSizes) {
   ASSERT_OK_AND_ASSIGN(const models::Checkpoint llama, models::RandomCheckpoint("llama3-8b"));
   EXPECT_NEAR(llama.bytes() / 0x1p30, 4.58, 0.005);
   EXPECT_EQ(ParametersOf(llama), 8'030'261'248);
   EXPECT_NEAR(ParametersOf(models::RandomCheckpoint("gpt-oss-20b").value()) / 1e9, 20.91, 0.005);
   EXPECT_NEAR(ParametersOf(models::RandomCheckpoint("gemma4-31b").value()) / 1e9, 30.7, 0.05);
+  EXPECT_NEAR(ParametersOf(models::RandomCheckpoint("qwen3.5-35b-a3b").value()) / 1e9, 35, 0.5);
 }
 
 // Packing is the step after every tensor has found its place.
 TEST_F(Llama, RandomCheckpointsFitTheirArchitectures) {
   for (const Format format : AllFormats()) mock_->Disable(format);
-  for (const char* name : {"llama3-8b", "gemma4-31b", "gpt-oss-20b"}) {
+  for (const char* name : {"llama3-8b", "gemma4-31b", "gpt-oss-20b", "qwen3.5-35b-a3b"}) {
     EXPECT_THAT(models::Load(*backend_, models::RandomCheckpoint(name).value()).status(),
                 StatusIs(StatusCode::kUnimplemented, "token_embd.weight"));
   }

@@ -35,6 +35,7 @@ test(
     'request_test.cc',
     'results_test.cc',
     'scheduler_test.cc',
+    'states_test.cc',
     'storm_test.cc',
     'splitter_test.cc',
     'tokenizer_families_test.cc',

@@ -69,7 +69,9 @@ TEST_P(PlacedModels, GiveTheLogitsOfTransformersHoweverTheyLie) {
         {"gemma4_per_layer", ""},
         {"gpt_oss", ""},
         {"ministral3", ""},
-        {"qwen3_moe_awq", ""}}) {
+        {"qwen3_moe_awq", ""},
+        {"qwen35", ""},
+        {"qwen35_experts", ""}}) {
     const std::string path = Fixture("models/" + name);
     const std::vector<std::int64_t> limits = TightLimits(*backend_, path, lora);
     ASSERT_GE(limits.size(), 2) << name;

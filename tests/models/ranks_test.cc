@@ -72,6 +72,17 @@ TEST(ModelRanks, TwoAndFourGiveTheLogitsOfTransformers) {
   }
 }
 
+// GGUF has the value heads in another order, so a rank needs other key heads.
+TEST(ModelRanks, ShareTheDeltaNetsOfAGgufFile) {
+  for (const int count : {2, 4}) {
+    OnRanks(count, [](const ModelRank& rank) {
+      ASSERT_OK_AND_ASSIGN(LoadedModel loaded, rank.Load("qwen35.gguf"));
+      EXPECT_LT(DistanceInABatch(loaded, PeerLogits().at("qwen35").at("transformers")).value(),
+                kDefaultBound);
+    });
+  }
+}
+
 TEST(ModelRanks, HoldAPartEachAndGiveTheTokensOfOne) {
   std::vector<Tokens> texts;
   std::vector<std::int64_t> bytes;

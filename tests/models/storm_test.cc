@@ -10,12 +10,25 @@
 namespace nybble::testing {
 namespace {
 
-class Storm : public OnTheMock, public ::testing::WithParamInterface<DType> {
+struct StormCase {
+  const char* name;
+  DType cache;
+  bool is_cramped;  // Or else its cache is large enough for padded batches.
+  bool has_states = false;
+};
+
+class Storm : public OnTheMock, public ::testing::WithParamInterface<StormCase> {
  protected:
+  absl::StatusOr<LoadedModel> Load(const EngineOptions& options) {
+    if (!GetParam().has_states)
+      return LoadedModel::From(*backend_, RandomModel("qwen3moe"), options);
+    return LoadedModel::From(*backend_, Fixture("models/qwen35_experts"), options);
+  }
+
   int Below(int end) { return static_cast<int>(random_() % end); }
 
   // Many share the start of their prompts.
-  Request RandomRequest() {
+  Request RandomRequest(std::int64_t vocabulary_size) {
     Request request = {.prompt = SomeTokens(1 + Below(40), 1 + Below(3)),
                        .most_tokens = Below(3) == 0 ? Below(60) : Below(6),
                        .sampling = {.temperature = static_cast<float>(Below(2)),
@@ -25,6 +38,7 @@ class Storm : public OnTheMock, public ::testing::WithParamInterface<DType> {
                        .stop = {"a"},
                        .log_probabilities = true};
     request.prompt.back() = Below(269);
+    for (Token& token : request.prompt) token = static_cast<Token>(token % vocabulary_size);
     if (Below(8) == 0) request.predict_from = 1 + Below(40);
     return request;
   }
@@ -41,7 +55,7 @@ class Storm : public OnTheMock, public ::testing::WithParamInterface<DType> {
          .deferred = (call == CallKind::kRun || call == CallKind::kReplay) && Below(2) == 0});
   }
 
-  std::mt19937 random_{static_cast<unsigned>(GetParam())};
+  std::mt19937 random_{static_cast<unsigned>(GetParam().cache)};
 };
 
 // It is all that the request gives alone, or its start if it was cut short.
@@ -66,20 +80,19 @@ TEST_P(Storm, EachRequestEndsAsItDoesAloneOrWithItsError) {
   constexpr int kArrivals = 2000;
   EngineOptions options = {.context = 64,
                            .sequences = 1,
-                           .cache_type = GetParam(),
+                           .cache_type = GetParam().cache,
                            .reuse_prefixes = false,
                            .batch_invariant = true};
-  ASSERT_OK_AND_ASSIGN(LoadedModel calm,
-                       LoadedModel::From(*backend_, RandomModel("qwen3moe"), options));
+  ASSERT_OK_AND_ASSIGN(LoadedModel calm, Load(options));
   std::vector<std::pair<Request, Output>> cases(120);
   for (auto& [request, alone] : cases) {
-    request = RandomRequest();
+    request = RandomRequest(calm.model.vocabulary_size());
     ASSERT_OK_AND_ASSIGN(alone, calm.engine.Generate(request));
   }
 
   options.sequences = 12;
   options.batch = 48;
-  options.cache_tokens = GetParam() == DType::kU8 ? 80 : 400;  // The larger has padded batches.
+  options.cache_tokens = GetParam().is_cramped ? 80 : 400;
   options.reuse_prefixes = true;
   ASSERT_OK_AND_ASSIGN(Engine engine, Engine::Create(calm.model, options));
   std::map<RequestId, std::pair<int, Output>> open;  // Each one's case, and its output so far.
@@ -118,12 +131,16 @@ TEST_P(Storm, EachRequestEndsAsItDoesAloneOrWithItsError) {
   EXPECT_GT(finishes[Finish::kLength], kArrivals / 3);
   EXPECT_GT(finishes[Finish::kFailed], 10);
   EXPECT_GT(finishes[Finish::kCancelled], 10);
-  EXPECT_GE(engine.Usage().preemptions, GetParam() == DType::kU8 ? 10 : 0);
+  EXPECT_GE(engine.Usage().preemptions, GetParam().is_cramped ? 10 : 0);
   EXPECT_GT(reused, kArrivals);
 }
 
-INSTANTIATE_TEST_SUITE_P(, Storm, ::testing::Values(DType::kF16, DType::kU8),
-                         [](const auto& cache) { return std::string(DTypeName(cache.param)); });
+INSTANTIATE_TEST_SUITE_P(, Storm,
+                         ::testing::Values(StormCase{"f16", DType::kF16, false},
+                                           StormCase{"u8", DType::kU8, true},
+                                           StormCase{"states", DType::kF16, false, true},
+                                           StormCase{"cramped_states", DType::kF16, true, true}),
+                         [](const auto& each) { return std::string(each.param.name); });
 
 }  // namespace
 }  // namespace nybble::testing

@@ -110,7 +110,8 @@ std::vector<cli::Argument> Options::Arguments() {
       {"--plot", "Also draw time against rows in this SVG file", &plot},
       cli::JsonArgument(&json),
       {"--model",
-       "Time a whole model: a file or folder, or llama3-8b, gemma4-31b or gpt-oss-20b for random "
+       "Time a whole model: a file or folder, or llama3-8b, gemma4-31b, gpt-oss-20b or "
+       "qwen3.5-35b-a3b for random "
        "weights",
        &whole_model},
       Within(0, kMostTokens,

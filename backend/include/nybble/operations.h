@@ -43,6 +43,9 @@ enum class OperationKind : std::uint8_t {
   kArgMax,
   kPagedAttention,
   kSample,
+  kCausalConvolution,
+  kGatedDeltaRule,
+  kSigmoidGate,
 };
 
 enum class Precision : std::uint8_t {
@@ -312,6 +315,30 @@ inline constexpr auto kTable<GatedActivation> = Table{
     Member("activation", &GatedActivation::activation),
 };
 
+// y = sigmoid(gate) * x, element by element and in f32. y may be the identical view of either.
+struct SigmoidGate {
+  static constexpr OperationKind kKind = OperationKind::kSigmoidGate;
+
+  TensorView gate = {};     // [M, N], or [M, 1] to scale whole rows
+  TensorView x = {};        // [M, N]
+  TensorView y = {};        // [M, N]
+  bool accumulate = false;  // Adds the result to y.
+
+  // [M, N], however it was given.
+  TensorView gate_values() const {
+    return {gate.data, gate.dtype,      y.rows,
+            y.columns, gate.row_stride, gate.columns == 1 ? 0 : gate.column_stride};
+  }
+};
+template <>
+inline constexpr auto kTable<SigmoidGate> = Table{
+    "SigmoidGate",
+    Member("gate", &SigmoidGate::gate, Role::kElementwise),
+    Member("x", &SigmoidGate::x, Role::kElementwise),
+    Member("y", &SigmoidGate::y, Role::kWritten),
+    Member("accumulate", &SigmoidGate::accumulate, Field::kAccumulate),
+};
+
 // y = a + b, in f32. y may be the identical view of either.
 struct Add {
   static constexpr OperationKind kKind = OperationKind::kAdd;
@@ -476,6 +503,98 @@ inline constexpr auto kTable<PagedAttention> = Table{
     Member("soft_cap", &PagedAttention::soft_cap),
     Member("sinks", &PagedAttention::sinks, Role::kRead),
     Member("batch_invariant", &PagedAttention::batch_invariant, Field::kBatchInvariant),
+};
+
+// The next two carry a state from token to token, for the T tokens of S sequences. Sequence s has
+// rows `offsets[s]` to `offsets[s + 1] - 1`. It starts from row `sources[s]` of `states`, or from
+// zeros if that is `kZeroState`, and leaves its state in row `destinations[s]`. Those two may be
+// equal, and sequences may share a source, but none may use another's destination.
+//
+// All three are read on the device. A sequence with no rows does nothing. One with rows or a state
+// out of range is skipped, and the next wait reports it as InvalidArgument. Rows of no sequence are
+// left alone. A token's bits do not depend on other sequences, or on how its own was cut into
+// calls.
+inline constexpr std::int32_t kZeroState = -1;
+
+// Convolves each column over the last W tokens: y[t] = activation(the sum of weights[i] *
+// x[t - (W - 1) + i]), in f32.
+struct CausalConvolution {
+  static constexpr OperationKind kKind = OperationKind::kCausalConvolution;
+  static constexpr int kMostTaps = 64;
+
+  TensorView x = {};             // [T, C]
+  TensorView weights = {};       // [W, C], with a W from 2 to `kMostTaps`
+  TensorView y = {};             // [T, C]
+  TensorView offsets = {};       // [1, S + 1], contiguous i32, ascending
+  TensorView sources = {};       // [1, S], contiguous i32
+  TensorView destinations = {};  // The same.
+  TensorView states = {};        // [any, (W - 1) * C], f32: the last rows of x, the oldest first
+  Activation activation = Activation::kNone;
+};
+template <>
+inline constexpr auto kTable<CausalConvolution> = Table{
+    "CausalConvolution",
+    Member("x", &CausalConvolution::x, Role::kRead),
+    Member("weights", &CausalConvolution::weights, Role::kRead),
+    Member("y", &CausalConvolution::y, Role::kWritten),
+    Member("offsets", &CausalConvolution::offsets, Role::kRead),
+    Member("sources", &CausalConvolution::sources, Role::kRead),
+    Member("destinations", &CausalConvolution::destinations, Role::kRead),
+    Member("states", &CausalConvolution::states, Role::kUpdated),
+    Member("activation", &CausalConvolution::activation),
+};
+
+// The gated delta rule, in f32. Each of V value heads has a D x D state M, and takes q and k from
+// one of K key heads, divided by sqrt(the sum of their squares + epsilon). For each token,
+//
+//   M *= exp(rates * softplus(a + a_bias));  M += sigmoid(b) (v - M k) k^T;  y = M q / sqrt(D)
+struct GatedDeltaRule {
+  static constexpr OperationKind kKind = OperationKind::kGatedDeltaRule;
+  static constexpr int kMaxHeadSize = 128;
+
+  TensorView q = {};             // [T, K * D]
+  TensorView k = {};             // The same.
+  TensorView v = {};             // [T, V * D], where K divides V
+  TensorView a = {};             // [T, V]
+  TensorView b = {};             // The same.
+  TensorView rates = {};         // [1, V]. A negative one makes the state decay.
+  TensorView a_bias = {};        // The same.
+  TensorView y = {};             // As v.
+  TensorView offsets = {};       // [1, S + 1], contiguous i32, ascending
+  TensorView sources = {};       // [1, S], contiguous i32
+  TensorView destinations = {};  // The same.
+  // [any, V * D * D], f32: each head's M, row by row. Its rows are contiguous, and start at
+  // multiples of 32 bytes.
+  TensorView states = {};
+  int head_size = 0;      // D, a multiple of 8, up to `kMaxHeadSize`.
+  float epsilon = 1e-6F;  // Positive.
+  // Value head h takes key head h % K, as in GGUF, and not h / (V / K), as in transformers.
+  bool cycles_keys = false;
+
+  constexpr std::int64_t key_heads() const { return k.columns / head_size; }
+  constexpr std::int64_t value_heads() const { return a.columns; }
+  constexpr std::int64_t KeyHeadOf(std::int64_t head) const {
+    return cycles_keys ? head % key_heads() : head / (value_heads() / key_heads());
+  }
+};
+template <>
+inline constexpr auto kTable<GatedDeltaRule> = Table{
+    "GatedDeltaRule",
+    Member("q", &GatedDeltaRule::q, Role::kRead),
+    Member("k", &GatedDeltaRule::k, Role::kRead),
+    Member("v", &GatedDeltaRule::v, Role::kRead),
+    Member("a", &GatedDeltaRule::a, Role::kRead),
+    Member("b", &GatedDeltaRule::b, Role::kRead),
+    Member("rates", &GatedDeltaRule::rates, Role::kRead),
+    Member("a_bias", &GatedDeltaRule::a_bias, Role::kRead),
+    Member("y", &GatedDeltaRule::y, Role::kWritten),
+    Member("offsets", &GatedDeltaRule::offsets, Role::kRead),
+    Member("sources", &GatedDeltaRule::sources, Role::kRead),
+    Member("destinations", &GatedDeltaRule::destinations, Role::kRead),
+    Member("states", &GatedDeltaRule::states, Role::kUpdated),
+    Member("head_size", &GatedDeltaRule::head_size),
+    Member("epsilon", &GatedDeltaRule::epsilon),
+    Member("cycles_keys", &GatedDeltaRule::cycles_keys),
 };
 
 // How `Sample` treats one row. The edits and the mask apply first, and then the rest in this order.
@@ -677,7 +796,8 @@ inline constexpr auto kTable<HostFunction> = Table{
 using AllOperations =
     std::tuple<Linear, GroupedLinear, Gemm, Dequantize, Copy, Fill, Upload, Download, HostFunction,
                MultiLinear, Route, SortByExpert, Combine, RmsNorm, GatedActivation, Add, Rope,
-               Attention, ArgMax, PagedAttention, Sample>;
+               Attention, ArgMax, PagedAttention, Sample, CausalConvolution, GatedDeltaRule,
+               SigmoidGate>;
 
 }  // namespace nybble
 

@@ -10,6 +10,7 @@
 #include "backends/cpu/kernels/float_products.h"
 #include "backends/cpu/kernels/integer_products.h"
 #include "backends/cpu/kernels/outliers.h"
+#include "backends/cpu/kernels/recurrent.h"
 #include "backends/cpu/kernels/word_products.h"
 #include "formats/blocks.h"
 #include "formats/rows.h"
@@ -77,6 +78,8 @@ constinit const Kernels kKernels = {
     .multiply = MultiplyRow,
     .sum_squares = SumSquares,
     .largest = Largest,
+    .sigmoid = SigmoidRow,
+    .apply_delta_rule = ApplyDeltaRule,
     .attention = &kAttention,
     .read = ReadBytes,
 };

@@ -213,6 +213,55 @@ class PagedAttention(Operation):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CausalConvolution(Operation):
+    """Convolves each column over its sequence's last tokens, with a row of weights for each.
+
+    Sequence s has the rows from offsets[s] up to offsets[s + 1]. It starts from row sources[s] of
+    `states`, or from zeros if that is -1, and leaves its state in row destinations[s].
+    """
+
+    x: Tensor
+    weights: Tensor
+    y: Tensor
+    offsets: Tensor
+    sources: Tensor
+    destinations: Tensor
+    states: Tensor
+    activation: Activation | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedDeltaRule(Operation):
+    """The gated delta rule, on sequences and states that lie as in `CausalConvolution`."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    a: Tensor
+    b: Tensor
+    rates: Tensor
+    a_bias: Tensor
+    y: Tensor
+    offsets: Tensor
+    sources: Tensor
+    destinations: Tensor
+    states: Tensor
+    head_size: int
+    epsilon: float = 1e-6
+    cycles_keys: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class SigmoidGate(Operation):
+    """y = sigmoid(gate) * x. A gate of one column scales whole rows."""
+
+    gate: Tensor
+    x: Tensor
+    y: Tensor
+    accumulate: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Sample(Operation):
     """Draws a column from the softmax of each row of logits.
 

@@ -94,8 +94,10 @@ struct EngineOptions {
   // The most tokens of one request. By default it is what the model was trained on, or as many as
   // the cache holds.
   std::int64_t context = 0;
-  std::int64_t sequences = 64;  // The most requests in one step. The others wait.
-  std::int64_t batch = 512;     // The most tokens in one step.
+  // The most requests in one step. The others wait. It is lowered if their recurrent states do not
+  // fit.
+  std::int64_t sequences = 64;
+  std::int64_t batch = 512;  // The most tokens in one step.
   // The tokens that the KV cache holds, for all requests together. By default free memory decides.
   std::int64_t cache_tokens = 0;
   DType cache_type = DType::kF16;  // Or kBF16, or kU8 for 8 bits with a scale for each head.

@@ -89,6 +89,7 @@ class MockVendor : public Vendor {
     return {StandIn<0>, StandIn<0>, StandIn<0>};
   }
   AttentionKernels attention_kernels() const override { return {}; }
+  RecurrentKernels recurrent_kernels() const override { return {}; }
   absl::StatusOr<std::int64_t> FreeBytes() override { return 0; }
   std::optional<ProductChoice> ChooseTunedKernel(const ProductRequest& request) const override {
     if (request.precision != Precision::kDefault) return std::nullopt;

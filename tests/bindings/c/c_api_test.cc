@@ -166,6 +166,34 @@ class CApiOnMock : public ::testing::Test {
   NybbleLinear product_ = {};
 };
 
+TEST_F(CApiOnMock, RunsADeltaNet) {
+  const auto filled = [&](std::int64_t rows, std::int64_t columns, double value) {
+    const NybbleTensor tensor = Floats(rows, columns);
+    EXPECT_OK(Run(NybbleFill{sizeof(NybbleFill), NYBBLE_OP_FILL, tensor, value}));
+    return tensor;
+  };
+  const auto ids = [&](std::vector<std::int32_t> values) {
+    NybbleTensor tensor = Floats(1, std::ssize(values));
+    tensor.dtype = NYBBLE_I32;
+    EXPECT_OK(Run(NybbleTransfer{sizeof(NybbleTransfer), NYBBLE_OP_UPLOAD, values.data(),
+                                 tensor.data, values.size() * sizeof(std::int32_t)}));
+    return tensor;
+  };
+  const NybbleTensor x = Floats(1, 8);
+  const NybbleTensor y = Floats(1, 8);
+  const NybbleTensor zero = filled(1, 1, 0);
+  ASSERT_OK(Run(NybbleCausalConvolution{
+      sizeof(NybbleCausalConvolution), NYBBLE_OP_CAUSAL_CONVOLUTION, filled(1, 8, 1),
+      filled(2, 8, 2), x, ids({0, 1}), ids({1}), ids({0}), filled(2, 8, 3)}));
+  EXPECT_THAT(Download(x), ::testing::Each(8));
+  ASSERT_OK(Run(NybbleGatedDeltaRule{sizeof(NybbleGatedDeltaRule), NYBBLE_OP_GATED_DELTA_RULE, x, x,
+                                     x, zero, zero, zero, zero, y, ids({0, 1}), ids({-1}), ids({0}),
+                                     Floats(1, 64), 8}));
+  ASSERT_OK(Run(NybbleSigmoidGate{sizeof(NybbleSigmoidGate), NYBBLE_OP_SIGMOID_GATE, zero, y, y}));
+  EXPECT_THAT(Download(y),
+              ::testing::Each(::testing::FloatNear(0.707107F, 1e-5F)));  // 8 / 2 / sqrt(8) / 2
+}
+
 TEST_F(CApiOnMock, AnEarlierReleasesStructTakesTheDefaults) {
   product_.struct_size = offsetof(NybbleLinear, norm_weight);
   product_.activation = -1;  // Past its end, so never read.

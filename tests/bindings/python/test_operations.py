@@ -121,6 +121,32 @@ def test_the_steps_between_products(backend, result):
     assert result(ops.ArgMax(x=on_a, ids=largest), largest).tolist() == [*a.argmax(-1).flat]
 
 
+def test_the_steps_of_a_delta_net(backend, result):
+    x, taps = activations(2, 8), activations(2, 8, seed=1)
+    on_x, y, zero = backend.upload(x), backend.empty((2, 8)), np.zeros((2, 1), np.float32)
+    where = {"offsets": ids(backend, 0, 2), "sources": ids(backend, -1)}
+    where["destinations"] = ids(backend, 0)
+    kept = backend.empty((1, 8))
+    convolution = ops.CausalConvolution(
+        x=on_x, weights=backend.upload(taps), y=y, states=kept, activation="silu", **where
+    )
+    assert_close(result(convolution, y), silu(x * taps[1] + [0 * x[0], x[0] * taps[0]]))
+    assert_close(backend.download(kept), x[1:])
+
+    gates, rates = backend.upload(zero), backend.upload(zero[:1] - 1)
+    inputs = {"q": on_x, "k": on_x, "v": on_x, "a": gates, "b": gates, "a_bias": gates[:1]}
+    rule = ops.GatedDeltaRule(
+        rates=rates, y=y, states=backend.empty((1, 64)), head_size=8, **inputs, **where
+    )
+    state, expected = np.zeros((8, 8)), []
+    for v, k in zip(x, x / np.linalg.norm(x, axis=1, keepdims=True), strict=True):
+        state /= 2  # exp(-softplus(0))
+        state += np.outer(v - state @ k, k) / 2
+        expected.append(state @ k / 8**0.5)
+    assert_close(result(rule, y), np.array(expected))
+    assert_close(result(ops.SigmoidGate(gate=on_x, x=on_x, y=y), y), silu(x))
+
+
 def test_rope_and_attention(backend, result):
     qkv = activations(4, 48)
     on_device, positions = backend.upload(qkv), ids(backend, 0, 1, 2, 3)

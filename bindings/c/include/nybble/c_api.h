@@ -321,6 +321,9 @@ enum {
   NYBBLE_OP_HOST_FUNCTION = 19,
   NYBBLE_OP_PAGED_ATTENTION = 20,
   NYBBLE_OP_SAMPLE = 21,
+  NYBBLE_OP_CAUSAL_CONVOLUTION = 22,
+  NYBBLE_OP_GATED_DELTA_RULE = 23,
+  NYBBLE_OP_SIGMOID_GATE = 24,
 };
 
 typedef int64_t NybbleBool;
@@ -539,6 +542,50 @@ typedef struct NybblePagedAttention {
   NybbleTensor sinks;
   NybbleBool batch_invariant;
 } NybblePagedAttention;
+
+// In these two, a source of -1 starts its sequence from zeros.
+typedef struct NybbleCausalConvolution {
+  size_t struct_size;
+  NybbleOperationKind kind;
+  NybbleTensor x;
+  NybbleTensor weights;
+  NybbleTensor y;
+  NybbleTensor offsets;
+  NybbleTensor sources;
+  NybbleTensor destinations;
+  NybbleTensor states;
+  NybbleActivation activation;
+} NybbleCausalConvolution;
+
+typedef struct NybbleGatedDeltaRule {
+  size_t struct_size;
+  NybbleOperationKind kind;
+  NybbleTensor q;
+  NybbleTensor k;
+  NybbleTensor v;
+  NybbleTensor a;
+  NybbleTensor b;
+  NybbleTensor rates;
+  NybbleTensor a_bias;
+  NybbleTensor y;
+  NybbleTensor offsets;
+  NybbleTensor sources;
+  NybbleTensor destinations;
+  NybbleTensor states;
+  int64_t head_size;
+  double epsilon;  // Zero means 1e-6.
+  NybbleBool cycles_keys;
+} NybbleGatedDeltaRule;
+
+// y = sigmoid(gate) * x.
+typedef struct NybbleSigmoidGate {
+  size_t struct_size;
+  NybbleOperationKind kind;
+  NybbleTensor gate;
+  NybbleTensor x;
+  NybbleTensor y;
+  NybbleBool accumulate;
+} NybbleSigmoidGate;
 
 // These two are rows of tensors, so they have no size and no defaults. A field that is not used
 // takes the value in its comment.

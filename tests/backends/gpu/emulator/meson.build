@@ -17,6 +17,7 @@ emulator_lib = static_library(
   'float_kernels.cc',
   'grid.cc',
   'nvidia_products.cc',
+  'recurrent.cc',
   'runtime.cc',
   # Kernels read memory in any type, and fuse only where they say so.
   cpp_args: ['-fno-strict-aliasing', '-ffp-contract=off', '-Wno-unknown-pragmas', '-Wno-sign-compare'],
@@ -45,6 +46,7 @@ matrix_tests = '''
 other_tests = '''
   Dequantize.* Packing.* Graphs.* Soak.* Rope.* ArgMax.* Sample.* RmsNorm.* GatedActivation.* Add.* Gemm.*
   Copy.* Fill.* Route.TiesAndExtremes Route.EveryTypeAndLayout SortByExpert.* Combine.*
+  CausalConvolution.* GatedDeltaRule.* SigmoidGate.*
 '''.split()
 foreach chip : ['turing', 'ampere', 'rdna2', 'rdna3', 'rdna4', 'cdna2', 'cdna3']
   # The rest have no policy, so one chip of each width of wave runs them.
