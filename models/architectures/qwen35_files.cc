@@ -56,8 +56,9 @@ class LayerArranger {
   void Split(const std::string& whole, const Parts& parts, std::int64_t repeats = 1) {
     std::int64_t period = 0;
     for (const auto& [name, rows] : parts) period += rows;
+    const std::string stem = prefix_ + whole;
     for (const std::string ending : kEndings) {
-      const auto entry = tensors_.extract(prefix_ + whole + ending);
+      const auto entry = tensors_.extract(stem + ending);
       std::int64_t first = 0;
       for (const auto& [name, rows] : parts) {
         if (!entry) break;

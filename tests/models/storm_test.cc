@@ -13,8 +13,11 @@ namespace {
 struct StormCase {
   const char* name;
   DType cache;
-  bool is_cramped;  // Or else its cache is large enough for padded batches.
+  std::int64_t cache_tokens;
   bool has_states = false;
+
+  // A larger cache has padded batches instead of preemptions.
+  bool is_cramped() const { return cache_tokens < 400; }
 };
 
 class Storm : public OnTheMock, public ::testing::WithParamInterface<StormCase> {
@@ -39,6 +42,11 @@ class Storm : public OnTheMock, public ::testing::WithParamInterface<StormCase> 
                        .log_probabilities = true};
     request.prompt.back() = Below(269);
     for (Token& token : request.prompt) token = static_cast<Token>(token % vocabulary_size);
+    // With so small a vocabulary, a text would end before it outgrew its pages.
+    if (GetParam().has_states) {
+      request.stop = {};
+      request.stop_at_end = false;
+    }
     if (Below(8) == 0) request.predict_from = 1 + Below(40);
     return request;
   }
@@ -92,7 +100,7 @@ TEST_P(Storm, EachRequestEndsAsItDoesAloneOrWithItsError) {
 
   options.sequences = 12;
   options.batch = 48;
-  options.cache_tokens = GetParam().is_cramped ? 80 : 400;
+  options.cache_tokens = GetParam().cache_tokens;
   options.reuse_prefixes = true;
   ASSERT_OK_AND_ASSIGN(Engine engine, Engine::Create(calm.model, options));
   std::map<RequestId, std::pair<int, Output>> open;  // Each one's case, and its output so far.
@@ -131,15 +139,15 @@ TEST_P(Storm, EachRequestEndsAsItDoesAloneOrWithItsError) {
   EXPECT_GT(finishes[Finish::kLength], kArrivals / 3);
   EXPECT_GT(finishes[Finish::kFailed], 10);
   EXPECT_GT(finishes[Finish::kCancelled], 10);
-  EXPECT_GE(engine.Usage().preemptions, GetParam().is_cramped ? 10 : 0);
+  EXPECT_GE(engine.Usage().preemptions, GetParam().is_cramped() ? 10 : 0);
   EXPECT_GT(reused, kArrivals);
 }
 
 INSTANTIATE_TEST_SUITE_P(, Storm,
-                         ::testing::Values(StormCase{"f16", DType::kF16, false},
-                                           StormCase{"u8", DType::kU8, true},
-                                           StormCase{"states", DType::kF16, false, true},
-                                           StormCase{"cramped_states", DType::kF16, true, true}),
+                         ::testing::Values(StormCase{"f16", DType::kF16, 400},
+                                           StormCase{"u8", DType::kU8, 80},
+                                           StormCase{"states", DType::kF16, 400, true},
+                                           StormCase{"cramped_states", DType::kF16, 96, true}),
                          [](const auto& each) { return std::string(each.param.name); });
 
 }  // namespace

@@ -111,8 +111,7 @@ std::vector<cli::Argument> Options::Arguments() {
       cli::JsonArgument(&json),
       {"--model",
        "Time a whole model: a file or folder, or llama3-8b, gemma4-31b, gpt-oss-20b or "
-       "qwen3.5-35b-a3b for random "
-       "weights",
+       "qwen3.5-35b-a3b for random weights",
        &whole_model},
       Within(0, kMostTokens,
              {"--prompt-tokens", "For --model; 0 skips the prompt (default: 512)", &prompt_tokens}),
