@@ -76,6 +76,9 @@ struct FormatKernels {
                                  PanelFloats& sums, Lookahead lookahead) = nullptr;
   void (*multiply_quantized_rows)(const PackedSlab& weights, const QuantizedSlab* x, int rows,
                                   PanelFloats* sums, Lookahead lookahead) = nullptr;
+  // Null but for E4M3.
+  void (*multiply_float_row)(const PackedSlab& weights, const FloatSlab& x, PanelFloats& sums,
+                             Lookahead lookahead) = nullptr;
   // Null for quantized formats. It converts the weights again for each tile, which suits few rows.
   void (*multiply_dense_rows)(const PackedSlab& weights, const FloatSlab* x, int rows,
                               PanelFloats* sums, Lookahead lookahead) = nullptr;

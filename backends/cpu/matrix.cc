@@ -78,7 +78,9 @@ void Matrix::MultiplySlab(const PreparedInput& x, const Tile& tile, int index, s
   }
   if (loop_ == Loop::kFloat) {
     const auto* rows = x.At<FloatSlab>(tile.first_row, slab);
-    if (tile.rows <= kFewDenseRows && format_.multiply_dense_rows != nullptr) {
+    if (tile.rows == 1 && format_.multiply_float_row != nullptr) {
+      format_.multiply_float_row(weights, *rows, *sums, next);
+    } else if (tile.rows <= kFewDenseRows && format_.multiply_dense_rows != nullptr) {
       format_.multiply_dense_rows(weights, rows, tile.rows, sums, next);
     } else {
       kernels_.multiply_float_rows(format_.decode(weights, decoded), weights.columns, rows,

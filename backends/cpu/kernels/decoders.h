@@ -103,6 +103,16 @@ class BookCodes : public Codes<Block::kLowBits, Block::kHighBits, 0, typename Bl
     return entries;
   }();
 
+  // As with ternary digits, which then need no table of levels.
+  static constexpr bool kCodesAreBytes = Block::kHighBits == 0 && !Indices::kHasSharedBit && [] {
+    for (int i = 0; i < Indices::kEntryCount * Book::kEntryValues; ++i) {
+      const int code =
+          Indices::Code(Book::kEntries.data(), i / Book::kEntryValues, i % Book::kEntryValues);
+      if (Block::Level(code) - Block::kLowestLevel != code) return false;
+    }
+    return true;
+  }();
+
   // A row's two indices, with other bits above each.
   static Halves IndicesAt(const std::uint8_t* slab, unsigned pair, std::ptrdiff_t part) {
     const unsigned bit = pair * Indices::kIndexBits;
@@ -134,6 +144,7 @@ class BookCodes : public Codes<Block::kLowBits, Block::kHighBits, 0, typename Bl
                                        : signs << (Book::kCodeBits - quad)) &
                kHighBits;
     }
+    if constexpr (kCodesAreBytes && !kSigned) return codes;
     return BookCodes::template ToBytes<kSigned>(codes);
   }
 };

@@ -123,39 +123,6 @@ NYBBLE_KERNEL const PanelFloats* DecodeDense(const PackedSlab& slab, PanelFloats
   return buffer;
 }
 
-// In a half, E4M3's bits stand for 1/256 of their value. Only NaN's carry into the exponent's top.
-inline F32 LoadE4M3(const std::uint8_t* from) {
-  const U16 bits = LoadSignedBytes(from) << 7 & 0xBF80;
-  const U16 halves = bits | ((bits + 0x80) & 0x4000);
-  return LoadF16(reinterpret_cast<const std::uint8_t*>(&halves)) * 256;
-}
-
-NYBBLE_KERNEL inline const PanelFloats* DecodeE4M3(const PackedSlab& slab, PanelFloats* buffer) {
-  const Grouping grouping = *slab.grouping;
-  const std::uint8_t* const codes = slab.codes;
-  const std::uint8_t* stored_scales = slab.scales;
-  std::int64_t group_end = grouping.size != 0 ? grouping.size - slab.columns_before : kSlabValues;
-  for (std::ptrdiff_t column = 0; column < slab.columns; group_end += grouping.size) {
-    F32 scales[kParts];
-    NYBBLE_UNROLL
-    for (std::ptrdiff_t part = 0; part < kParts; ++part) {
-      scales[part] =
-          grouping.size == 0 ? Splat(1) : VisitFloatType(grouping.scale_type, [&](auto type) {
-            return LoadFloats<type>(stored_scales + part * kLanes * SizeOf(type));
-          });
-    }
-    stored_scales += kPanelRows * SizeOf(grouping.scale_type);
-    for (const auto end = std::min<std::int64_t>(group_end, slab.columns); column < end; ++column) {
-      NYBBLE_UNROLL
-      for (std::ptrdiff_t part = 0; part < kParts; ++part) {
-        StorePart(LoadE4M3(codes + column * kPanelRows + part * kLanes) * scales[part],
-                  buffer[column], part);
-      }
-    }
-  }
-  return buffer;
-}
-
 // The codes of the quad that holds a column, a byte each.
 template <typename Reader>
 U32 QuadAt(const PackedSlab& slab, int column, int part) {

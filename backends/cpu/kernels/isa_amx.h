@@ -4,6 +4,7 @@
 #define NYBBLE_BACKENDS_CPU_KERNELS_ISA_AMX_H_
 
 #include <cstddef>
+#include <cstdint>
 
 #include "backends/cpu/kernels/vectors.h"
 
@@ -14,6 +15,12 @@ using namespace amx;  // NOLINT(google-build-using-namespace): for the vector ty
 #include "backends/cpu/kernels/isa_avx512.h"
 
 namespace nybble::cpu::avx512::amx {
+
+// Xeons gather more quickly than AMD's chips, and permute halves more slowly.
+template <int kBits>
+Halves LookUpHalves(const std::uint16_t* table, Halves indices) {
+  return avx512::LookUpHalves<kBits, /*kMostPermutedBits=*/8>(table, indices);
+}
 
 // Assembly, because GCC 12's intrinsics do not tell the compiler what memory they use.
 struct Amx {

@@ -39,14 +39,14 @@ inline U16 LoadSignedBytes(const std::uint8_t* from) {
   return As<U16>(_mm256_cvtepi8_epi16(Load<__m128i>(from)));
 }
 
-// One permutation chooses among 64 entries. Up to 1024, a tree of them beats two gathers.
-template <int kBits>
+// One permutation chooses among 64 entries. On Zen 5, a tree of them beats two gathers up to 1024.
+template <int kBits, int kMostPermutedBits = 10>
 Halves LookUpHalves(const std::uint16_t* table, Halves indices) {
   const auto places = As<__m512i>(indices);
   if constexpr (kBits <= 6) {
     return As<Halves>(
         _mm512_permutex2var_epi16(Load<__m512i>(table), places, Load<__m512i>(table + 32)));
-  } else if constexpr (kBits <= 10) {
+  } else if constexpr (kBits <= kMostPermutedBits) {
     constexpr int kHalfway = 1 << (kBits - 1);
     return As<Halves>(
         _mm512_mask_blend_epi16(_mm512_test_epi16_mask(places, _mm512_set1_epi16(kHalfway)),

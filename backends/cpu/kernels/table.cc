@@ -6,6 +6,7 @@
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/kernels/decoders.h"
+#include "backends/cpu/kernels/e4m3_products.h"
 #include "backends/cpu/kernels/elementwise.h"
 #include "backends/cpu/kernels/float_products.h"
 #include "backends/cpu/kernels/integer_products.h"
@@ -43,7 +44,8 @@ NYBBLE_KERNEL FormatKernels ForFormat(Format format) {
   if (const std::optional<DType> dtype = DenseType(format)) {
     return VisitFloatType(*dtype, [](auto type) { return ForDense<type, WordDot>(); });
   }
-  if (format == Format::kF8_E4M3) return {.decode = DecodeE4M3};
+  if (format == Format::kF8_E4M3)
+    return {.multiply_float_row = MultiplyE4M3Row, .decode = DecodeE4M3};
   if (format == Format::kInt4) return ForDecoder<GroupedDecoder<4>>();
   if (format == Format::kInt8) return ForDecoder<GroupedDecoder<8>>();
   FormatKernels kernels;
