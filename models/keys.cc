@@ -184,9 +184,10 @@ void Keys::RefuseOthers() {
 }
 
 std::optional<int> LeadingNumber(std::string_view name) {
-  const char* end = name.data() + std::min(name.find('.'), name.size());
+  const std::string digits(name.substr(0, name.find('.')));
+  const char* end = digits.data() + digits.size();
   int number = 0;
-  const auto [stop, error] = std::from_chars(name.data(), end, number);
+  const auto [stop, error] = std::from_chars(digits.data(), end, number);
   return error == std::errc() && stop == end && number >= 0 ? std::optional(number) : std::nullopt;
 }
 

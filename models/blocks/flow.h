@@ -57,12 +57,15 @@ class Flow {
   }
 
   template <typename Work>
-  void Run(Work work) {
-    if constexpr (requires { work.precision; }) work.precision = setting_.options.precision;
+  void Run(const Work& work) {
     if constexpr (requires { work.batch_invariant; }) {
-      work.batch_invariant = setting_.options.batch_invariant;
+      Work asked = work;
+      if constexpr (requires { work.precision; }) asked.precision = setting_.options.precision;
+      asked.batch_invariant = setting_.options.batch_invariant;
+      Queue(asked);
+    } else {
+      Queue(work);
     }
-    Queue(work);
   }
 
   // y = norm(input) W^T + bias, or y gains that.

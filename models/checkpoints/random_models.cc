@@ -18,8 +18,9 @@ using Sizes = std::vector<std::pair<std::string, std::int64_t>>;
 absl::StatusOr<Checkpoint> OutlineOf(const std::string& architecture, const Sizes& sizes,
                                      const Metadata::Entries& others) {
   Metadata::Entries keys = {{"general.architecture", {architecture}}};
-  for (const auto& [name, size] : sizes) keys[architecture + "." + name] = {size};
-  for (const auto& [name, value] : others) keys[architecture + "." + name] = value;
+  const std::string prefix = architecture + ".";
+  for (const auto& [name, size] : sizes) keys[prefix + name] = {size};
+  for (const auto& [name, value] : others) keys[prefix + name] = value;
   return ReadGgufOutline(Metadata(std::move(keys)));
 }
 

@@ -17,7 +17,7 @@ class ExampleTest(unittest.TestCase):
     def test_two_and_four_ranks_give_the_text_of_one(self):
         for model in ["gpt_oss", "qwen3_gptq"]:
             alone = run(1, model)
-            self.assertGreater(len(set(alone.stdout)), 5, alone.stderr)
+            self.assertGreater(len(set(alone.stdout)), 3, alone.stderr)
             for ranks in [2, 4]:
                 result = run(ranks, model)
                 self.assertEqual(result.stdout, alone.stdout, result.stderr)

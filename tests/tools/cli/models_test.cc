@@ -176,16 +176,15 @@ TEST_F(ModelCommand, GenerateTakesAFolderAndAnAdapter) {
 
 TEST_F(ModelCommand, SaysHowItPlacedAModel) {
   const auto within = [&](const std::string& size) {
-    return Run({"generate", folder_.Write("m.gguf", RandomModel("qwen3moe").Gguf()), "--backend",
-                "mock", "--prompt", "a", "--greedy", "-n", "8", "--batch", "1", "--gpu-memory",
-                size});
+    return Run({"generate", Fixture("models/mixtral"), "--backend", "mock", "--prompt", "F",
+                "--greedy", "--ignore-end", "-n", "8", "--batch", "1", "--gpu-memory", size});
   };
   const Outcome whole = within("1 GB");
-  const Outcome placed = within("0.26MiB");
+  const Outcome placed = within("52.5KiB");
   EXPECT_THAT(whole.err, ::testing::Not(HasSubstr("CPU")));
   EXPECT_THAT(placed.err, HasSubstr("on the CPU: the embeddings, the experts of "));
   EXPECT_EQ(placed.out, whole.out);
-  ExpectOneLine(within("100k"), 1, "room for 0.1 MiB");
+  ExpectOneLine(within("20k"), 1, "the device must hold");
 }
 
 TEST_F(ModelCommand, BadInputGetsOneLine) {
