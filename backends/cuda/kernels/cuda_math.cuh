@@ -84,6 +84,11 @@ struct CudaMath : gpu::PortableMath<CudaMath> {
     return PermuteBytes(table & 0xFFFFFFFF, table >> 32, places);
   }
 
+  // Blocks have one dimension. If ptxas knew that, it would move the constant in for every use.
+  static NYBBLE_DEVICE std::uint32_t InRegister(std::uint32_t constant) {
+    return constant + threadIdx.y;
+  }
+
   template <typename T>
   static NYBBLE_DEVICE T Uniform(T value) {
     return FromLane(value, 0);

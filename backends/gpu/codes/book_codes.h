@@ -90,8 +90,9 @@ class OctetCodes : public BookSlice<Tiles> {
     }
     constexpr std::uint32_t kFirst = PlainCodes(0);
     constexpr std::uint32_t kSecond = PlainCodes(4);
-    return {Math::PermuteBytes(kFirst, kSecond, codes),
-            Math::PermuteBytes(kFirst, kSecond, codes >> 16)};
+    const std::uint32_t first = Math::InRegister(kFirst);
+    return {Math::PermuteBytes(first, kSecond, codes),
+            Math::PermuteBytes(first, kSecond, codes >> 16)};
   }
 };
 

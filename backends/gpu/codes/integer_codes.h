@@ -101,8 +101,13 @@ class TableCodes {
     constexpr std::uint64_t kFirst = Magnitudes(0);
     constexpr std::uint64_t kSecond = Magnitudes(8);
     static_assert(((kFirst | kSecond) & 0x8080808080808080) == 0);
-    const std::uint32_t first = Math::LookUpOrZero(kFirst, codes >> (16 * half));
-    const std::uint32_t second = Math::LookUpOrZero(kSecond, (codes ^ 0x88888888) >> (16 * half));
+    // Half of a table can be part of the instruction.
+    const auto held = [](std::uint64_t table) {
+      return table >> 32 << 32 | Math::InRegister(static_cast<std::uint32_t>(table));
+    };
+    const std::uint32_t first = Math::LookUpOrZero(held(kFirst), codes >> (16 * half));
+    const std::uint32_t second =
+        Math::LookUpOrZero(held(kSecond), (codes ^ 0x88888888) >> (16 * half));
     return 0x80808080 + (SignOf(0) < 0 ? -first : first) + (SignOf(8) < 0 ? -second : second);
   }
 

@@ -90,6 +90,9 @@ struct PortableMath {
     return value;
   }
 
+  // The opposite: a constant that is worth a register in each lane.
+  static NYBBLE_DEVICE std::uint32_t InRegister(std::uint32_t constant) { return constant; }
+
   // The value in a lane of this group.
   template <typename T>
   static NYBBLE_DEVICE T FromLane(T value, int lane) {

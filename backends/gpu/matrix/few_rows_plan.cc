@@ -5,9 +5,7 @@
 
 #include <algorithm>
 
-#include "backends/gpu/device_books.h"
 #include "base/arithmetic.h"
-#include "formats/blocks.h"
 
 namespace nybble::gpu {
 namespace {
@@ -24,14 +22,6 @@ struct Shape {
   int residents = 2;
   bool takes_over_half = false;  // Of shared memory, however little it needs.
 };
-
-int BookBytes(Format format) {
-  int bytes = 0;
-  blocks::Visit(format, [&]<typename Block>(Block) {
-    if constexpr (Block::kHasCodebook) bytes = sizeof(SpreadBook<Block>());
-  });
-  return bytes;
-}
 
 // The fewest that take no more turns than `most` would.
 int EvenWarps(int tiles, int most) { return CeilDiv(tiles, CeilDiv(tiles, most)); }
@@ -99,7 +89,10 @@ std::optional<Plan> PlanFewRows(const Product& product, const Chip& chip, Plan p
   if (plan.blocks > chip.max_blocks) return std::nullopt;
   const bool reorders = product.input_order != nullptr && !plan.prepares;
   const int row_bytes = reorders ? static_cast<int>(product.x.columns) * 2 : 0;
-  const int book_bytes = chip.unit.multiplies_codes ? BookBytes(weights.info.format) : 0;
+  int book_bytes = 0;
+  VisitFormat(weights.info.format, [&]<Format kFormat>() {
+    book_bytes = FewRowsMemory::BookBytes<Tiles<kFormat>>(chip.unit);
+  });
   const int most_stages = chip.unit.copies_ahead ? shape.stages : 1;
   // Wide tiles, or a small chip, get shallower rings and then fewer warps.
   for (int warps = shape.warps; warps > 0; warps -= warps > 8 ? 4 : 2) {

@@ -93,6 +93,15 @@ struct FewRowsMemory {
   // The padding avoids bank conflicts, and holds a `RowNotes`.
   static constexpr int InputRowBytes(int tile_depth) { return tile_depth * 2 + 16; }
 
+  // Before them all lies a copy of any codebook, for `CodeProduct`.
+  template <typename Tiles>
+  static constexpr int BookBytes(MatrixUnit unit) {
+    if constexpr (Tiles::kHasCodebook) {
+      return unit.multiplies_codes ? sizeof(spread_book<typename Tiles::BlockFormat>) : 0;
+    }
+    return 0;
+  }
+
   static constexpr FewRowsMemory For(const Tile& tile, const Product& product, int strips,
                                      int stages) {
     const PackedMatrix& weights = product.weights;

@@ -6,7 +6,8 @@
 //
 // With 8 slots the tensor core's columns are the slots, and a lane gets each scale from its owner.
 // With one they are 8 groups of it, so a group's sums come out in the lane that has its scale,
-// beside columns that mean nothing.
+// beside columns that mean nothing. Where x is zero in the other lanes' columns, the four lanes'
+// groups can share their sums, and then need one multiplication between them.
 
 #ifndef NYBBLE_BACKENDS_GPU_MATRIX_KERNELS_CODE_PRODUCT_CUH_
 #define NYBBLE_BACKENDS_GPU_MATRIX_KERNELS_CODE_PRODUCT_CUH_
@@ -33,6 +34,10 @@ class CodeProduct {
   // A register holds 8 columns of x.
   static constexpr int kGroupRegisters = Groups::kValues / 8;
   static constexpr int kRegisters = kIsSingle ? 4 : Tiles::kDepth / 8;
+  // Longer groups gain too little for the registers.
+  static constexpr bool kSharesSums = kIsSingle && kGroupSteps == 1;
+  // In a plane of two bits, every other group's codes lie higher than the first's.
+  static constexpr bool kStepsDiffer = requires { requires Codes::kStepsDiffer; };
   static constexpr std::uint32_t kOnes = PowersOfTwo(0);
   // Where every offset is the same multiple of its scale, the sums of x take that factor once.
   static constexpr bool kOffsetIsScaled = requires { requires !Tiles::BlockFormat::kHasOffset; };
@@ -47,7 +52,7 @@ class CodeProduct {
 
   // Takes x, as f16 or bf16, into registers. `scales` are what this lane's slots' sums must be
   // multiplied by, and bf16 sets them.
-  NYBBLE_DEVICE CodeProduct(const StagedRows& rows, float* scales) : book_(rows.book) {
+  NYBBLE_DEVICE CodeProduct(const StagedRows& rows, float* scales) {
     const int lane = lane_;
     const std::uint8_t* row = kIsSingle ? rows.first : rows.Of(lane & 7);
     NYBBLE_UNROLL
@@ -64,6 +69,12 @@ class CodeProduct {
     }
     if (rows.is_bf16) ConvertInputs(scales);
     if constexpr (Groups::kHasPlainOffset) SumInputs();
+    NYBBLE_UNROLL
+    for (int i = 0; i < 4 * kRegisters && kSharesSums; ++i) {
+      const std::uint32_t masked = lane >> 3 == i / kRegisters ? inputs_[i % kRegisters] : 0;
+      // Or ptxas works it out again for every tile.
+      masked_[i / kRegisters][i % kRegisters] = Math::FromLane(masked, lane);
+    }
   }
 
   // The weights count `range` times over.
@@ -71,6 +82,7 @@ class CodeProduct {
                               float range) const {
     const Groups groups(matrix, tile + Tiles::kScalesAt, lane_, range);
     Sums sums = {};
+    float parts[4] = {};
     // Where a slice has one owner it need not be a constant. Unrolled further, that case spills.
     [[maybe_unused]] constexpr int kUnrolled =
         kIsSingle && !Groups::kInterleaved ? 2 : Tiles::kSlices;
@@ -78,28 +90,32 @@ class CodeProduct {
     for (int slice = 0; slice < Tiles::kSlices; ++slice) {
       Codes codes;
       if constexpr (Tiles::kHasCodebook) {
-        codes.Load(tile, lane_, slice, book_);
+        codes.Load(tile, lane_, slice, Math::SharedMemory());
       } else {
         codes.Load(tile, lane_, slice);
       }
       NYBBLE_UNROLL
       for (int first_step = 0; first_step < 4; first_step += kGroupSteps) {
         const int group = (4 * slice + first_step) / kGroupSteps;
-        const std::uint32_t* b =
-            inputs_ + (kIsSingle ? Groups::OwnOf(group) / 2 : group) * kGroupRegisters;
-        float parts[4] = {};
+        const int owner = Groups::OwnerOf(group);
+        const std::uint32_t* b = (kSharesSums ? masked_[owner] : inputs_) +
+                                 (kIsSingle ? Groups::OwnOf(group) / 2 : group) * kGroupRegisters;
         NYBBLE_UNROLL
         for (int step = 0; step < kGroupSteps; ++step) {
           Math::MultiplyNarrow(parts, PairsOf(codes, first_step + step, range).pairs, b + 2 * step);
         }
+        if (kSharesSums && owner != 3) continue;
         AddGroup(groups, group, parts, sums);
+        NYBBLE_UNROLL
+        for (float& part : parts) part = 0;
       }
     }
     if constexpr (!Tiles::kIsDense) {
       const Sums offsets = Groups::kHasPlainOffset ? MultiplyOffsets(groups) : Sums{};
       NYBBLE_UNROLL
       for (int i = 0; i < Sums::kCount; ++i) {
-        const float unit = PowerOfTwo(Codes::PlainExponent(i / kOwnSlots));
+        const int step = kStepsDiffer && kIsSingle ? lane_ & 1 : 0;
+        const float unit = PowerOfTwo(Codes::PlainExponent(4 * step + i / kOwnSlots));
         sums.values[i] = fmaf(sums.values[i], unit, offsets.values[i]);
       }
     }
@@ -157,10 +173,10 @@ class CodeProduct {
     NYBBLE_UNROLL
     for (int row = 0; row < 2; ++row) {
       float scale = groups.affines[own][row].scale;
-      // In a plane of two bits, every other group's codes lie higher than the first's.
-      if constexpr (requires { requires Codes::kStepsDiffer; })
-        scale *= PowerOfTwo(-Codes::BitOf(4 * (lane_ & 1)));
-      if constexpr (kIsSingle) {
+      if constexpr (kStepsDiffer && !kIsSingle) scale *= PowerOfTwo(-Codes::BitOf(4 * (lane_ & 1)));
+      if constexpr (kSharesSums) {
+        sums.values[row] = fmaf(parts[2 * row + own % 2], scale, sums.values[row]);
+      } else if constexpr (kIsSingle) {
         sums.values[row] = Math::MultiplyAddIf((lane_ & 3) == owner, parts[2 * row + own % 2],
                                                scale, sums.values[row]);
       } else {
@@ -226,9 +242,9 @@ class CodeProduct {
     return sums;
   }
 
-  const std::uint8_t* const book_;
   const int lane_ = LaneIndex();
   std::uint32_t inputs_[kRegisters];
+  std::uint32_t masked_[4][kSharesSums ? kRegisters : 1];  // For each owner's groups.
   float input_sums_[Groups::kCount][kOwnSlots];
 };
 

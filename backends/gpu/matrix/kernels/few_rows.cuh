@@ -37,7 +37,8 @@ class FewRowsWarp {
   using Inputs = StagedInputs<Math, Tiles::kDepth, kSlots>;
   static constexpr bool kCopiesAhead = Math::kUnit.copies_ahead;
   static constexpr bool kIsWholeWave = Math::kUnit.wave_warps() == 1;
-  static constexpr bool kCopiesBook = Math::kUnit.multiplies_codes && Tiles::kHasCodebook;
+  static constexpr int kBookBytes = FewRowsMemory::BookBytes<Tiles>(Math::kUnit);
+  static constexpr bool kCopiesBook = kBookBytes != 0;
   // Only the grouped formats have an order of their own.
   static constexpr bool kCanGather =
       Math::kUnit.multiplies_codes && kSlots == 1 && requires { Tiles::kMinFastSpanShift; };
@@ -45,7 +46,7 @@ class FewRowsWarp {
  public:
   NYBBLE_DEVICE FewRowsWarp(const FewRowsArguments& arguments, std::uint8_t* shared,
                             const Batch& batch, int block)
-      : arguments_(arguments), shared_(shared), batch_(batch), block_(block) {}
+      : arguments_(arguments), shared_(shared + kBookBytes), batch_(batch), block_(block) {}
 
   NYBBLE_DEVICE void Run() {
     if constexpr (kCopiesBook) RequestBook();
@@ -70,7 +71,7 @@ class FewRowsWarp {
     }
     Math::WaitForPrerequisites();
     if (kCopiesAhead && copies_) inputs_.Request(warp_, arguments_.is_grouped);
-    if (gathers_) inputs_.RequestWholeRow(common());
+    if (gathers_) inputs_.RequestWholeRow(whole_row());
     LoadSlotScales();
     sums_.LoadFirstAddend();
     if (gathers_) {
@@ -84,7 +85,7 @@ class FewRowsWarp {
         if (!kCopiesAhead) inputs_.Request(tile, arguments_.is_grouped);
         ring_.WaitForOtherCopies(tile == warp_ ? 0 : tiles_per_turn_);
       } else if (gathers_) {
-        inputs_.Gather(common(), order);
+        inputs_.Gather(whole_row(), order);
       } else {
         inputs_.Convert(tile, tile == warp_);
       }
@@ -97,16 +98,16 @@ class FewRowsWarp {
   }
 
  private:
-  // What the warps share: the whole row of x, or a codebook.
-  NYBBLE_DEVICE std::uint8_t* common() const { return shared_ + warps_ * memory_.warp_bytes; }
+  NYBBLE_DEVICE std::uint8_t* whole_row() const { return shared_ + warps_ * memory_.warp_bytes; }
 
   NYBBLE_DEVICE void RequestBook() const {
     const auto& book = spread_book<typename Tiles::BlockFormat>;
     constexpr int kVectorBytes = sizeof(Vector);
     NYBBLE_ROLLED
-    for (int at = static_cast<int>(threadIdx.x) * kVectorBytes; at < int{sizeof(book)};
+    for (int at = static_cast<int>(threadIdx.x) * kVectorBytes; at < kBookBytes;
          at += warps_ * kLanes * kVectorBytes) {
-      StartVectorCopy<Math>(common() + at, reinterpret_cast<const std::uint8_t*>(&book) + at,
+      StartVectorCopy<Math>(Math::SharedMemory() + at,
+                            reinterpret_cast<const std::uint8_t*>(&book) + at,
                             /*reads=*/true);
     }
   }
@@ -127,7 +128,7 @@ class FewRowsWarp {
 
   NYBBLE_DEVICE void TakeTurn(int tile, std::uint32_t magnitude) {
     const Multiplier multiplier({inputs_.rows(), Inputs::kRowBytes, inputs_.count(),
-                                 memory_.warp_bytes, arguments_.stages_bf16, common()},
+                                 memory_.warp_bytes, arguments_.stages_bf16},
                                 scales_);
     // A wave's second warp may only be keeping the first company.
     const bool is_needed = kIsWholeWave || tile < product_.weights.tiles_per_strip;

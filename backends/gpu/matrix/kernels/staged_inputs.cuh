@@ -31,7 +31,6 @@ struct StagedRows {
   int count;
   int warp_pitch;  // From one warp's rows to the next's.
   bool is_bf16;
-  const std::uint8_t* book;  // The block's copy of any codebook, where the chip multiplies codes.
 
   // Slots past the last repeat it.
   NYBBLE_DEVICE const std::uint8_t* Of(int slot) const {
