@@ -59,14 +59,12 @@ class ScopedTileShapes {
   bool is_foreign_ = false;
 };
 
-// Tile registers are not renamed, so steps take turns at four for sums, two for x and two for the
-// weights.
+// Tile registers are not renamed, so odd and even steps have a set each: sums, x and weights.
 template <int kGroupValues>
 inline constexpr TileShapes kTileShapes = {
     .palette = 1,
-    .row_bytes = {kLineBytes, kLineBytes, kLineBytes, kLineBytes, kGroupValues, kGroupValues,
-                  kLineBytes, kLineBytes},
-    .rows = {kAmxRows, kAmxRows, kAmxRows, kAmxRows, kAmxRows, kAmxRows, kGroupValues / kQuadValues,
+    .row_bytes = {kLineBytes, kLineBytes, kGroupValues, kGroupValues, kLineBytes, kLineBytes},
+    .rows = {kAmxRows, kAmxRows, kAmxRows, kAmxRows, kGroupValues / kQuadValues,
              kGroupValues / kQuadValues}};
 
 // The integer sums of each step in turn: all the groups of one band of 16 rows, then the next.
@@ -102,28 +100,22 @@ class DotStream {
   static constexpr unsigned kChunkGroups = kChunkValues / kGroupValues;
 
   void Advance(Dots* ring) {
-    if (started_ % 4 < 2) {
-      started_ % 2 == 0 ? TakeTurn<0>(ring) : TakeTurn<1>(ring);
-    } else {
-      started_ % 2 == 0 ? TakeTurn<2>(ring) : TakeTurn<3>(ring);
-    }
+    started_ % 2 == 0 ? AdvanceIn<0>(ring) : AdvanceIn<1>(ring);
     ++started_;
   }
 
-  template <int kSums>
-  void TakeTurn(Dots* ring) {
-    constexpr int kValues = 4 + kSums % 2;
-    constexpr int kWeights = 6 + kSums % 2;
+  template <int kSet>
+  void AdvanceIn(Dots* ring) {
     if (started_ >= 2 && started_ - 2 < steps_) {
-      Unit::template StoreTile<(kSums + 2) % 4>(&ring[(started_ - 2) % kRingSize], kLineBytes);
+      Unit::template StoreTile<kSet>(&ring[(started_ - 2) % kRingSize], kLineBytes);
     }
     if (started_ >= steps_) return;
-    Unit::template Zero<kSums>();
-    Unit::template LoadTile<kValues>(
+    Unit::template Zero<kSet>();
+    Unit::template LoadTile<2 + kSet>(
         &band_->chunks[group_ / kChunkGroups].codes[group_ % kChunkGroups * kGroupValues],
         sizeof(QuantizedSlab));
-    Unit::template LoadTile<kWeights>(codes_ + group_ * kGroupValues * kPanelRows, kLineBytes);
-    Unit::template AddDots<kSums, kValues, kWeights>();
+    Unit::template LoadTile<4 + kSet>(codes_ + group_ * kGroupValues * kPanelRows, kLineBytes);
+    Unit::template AddDots<kSet, 2 + kSet, 4 + kSet>();
     if (++group_ != groups_) return;
     group_ = 0;
     band_ += std::min<std::ptrdiff_t>(kAmxRows, last_band_ - band_);

@@ -5,9 +5,10 @@
 namespace nybble::ggml {
 namespace {
 
-// Leaving ggml's part of a graph and coming back costs more than a product this small can gain.
-// That covers routers, and the vectors that llama.cpp files under products but uses otherwise.
-constexpr std::int64_t kMostValuesLeftToGgml = 1 << 18;
+// Leaving ggml's part of a graph and coming back costs more than a smaller tensor gains on one
+// token. On 16 cores, a model with matrices of up to 3 million values generated 14% slower. This
+// also leaves out routers, and the vectors that llama.cpp files under products but uses otherwise.
+constexpr std::int64_t kLeastValues = 1 << 22;
 
 // Whether a product's first operand is in this device's memory, or may yet be put there.
 bool AreOwnWeights(const BufferTypes& types, const ggml_tensor& weights) {
@@ -16,7 +17,7 @@ bool AreOwnWeights(const BufferTypes& types, const ggml_tensor& weights) {
   if (owner.buffer == nullptr || owner.buffer->buft == &types.packed) return true;
   // llama.cpp offers each weight of a model in an empty buffer, before it decides where to load it.
   return owner.buffer->buft == &types.plain && owner.buffer->size == 0 &&
-         ggml_nelements(&owner) > kMostValuesLeftToGgml;
+         ggml_nelements(&owner) >= kLeastValues;
 }
 
 bool SupportsProduct(const BufferTypes& types, const ggml_tensor& node) {
