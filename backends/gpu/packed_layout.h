@@ -157,7 +157,8 @@ struct FloatPlane : Plane<kBits> {
 
 template <typename AnyPlane>
 constexpr std::uint32_t ReadCode(const std::uint8_t* plane, LaneValue value) {
-  const auto* words = static_cast<const std::uint32_t*>(static_cast<const void*>(plane));
+  const void* bytes = plane;
+  const auto* words = static_cast<const std::uint32_t*>(bytes);
   return AnyPlane::Take(words[AnyPlane::WordAt(value.lane, value.index / AnyPlane::kValuesPerWord)],
                         value.index);
 }

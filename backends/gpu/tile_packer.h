@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "backends/gpu/packed_layout.h"
+#include "backends/gpu/tile_formats.h"
 #include "base/device_code.h"
 #include "formats/blocks.h"
 

@@ -16,8 +16,9 @@ BOOKS = {
     "Iq3SBook": gguf.quants.IQ3_S,
 }
 START = """\
-// The codebooks of the IQ formats, which Iwan Kawrakow designed for llama.cpp. They are the formats'
-// data, and tools/scripts/make_books.py writes this file from what the `gguf` package decodes.
+// The codebooks of the IQ formats, which Iwan Kawrakow designed for llama.cpp. They are the
+// formats' data, and tools/scripts/make_books.py writes this file from what the `gguf` package
+// decodes.
 
 #ifndef NYBBLE_FORMATS_BLOCKS_BOOKS_H_
 #define NYBBLE_FORMATS_BLOCKS_BOOKS_H_

@@ -105,7 +105,7 @@ class BookCodes : public Codes<Block::kLowBits, Block::kHighBits, 0, typename Bl
 
   // As with ternary digits, which then need no table of levels.
   static constexpr bool kCodesAreBytes = Block::kHighBits == 0 && !Indices::kHasSharedBit && [] {
-    for (int i = 0; i < Indices::kEntryCount * Book::kEntryValues; ++i) {
+    for (int i = 0; i < Indices::kEntryCount * Book::kEntryValues; ++i) {  // NOLINT(*-inc-dec-*)
       const int code =
           Indices::Code(Book::kEntries.data(), i / Book::kEntryValues, i % Book::kEntryValues);
       if (Block::Level(code) - Block::kLowestLevel != code) return false;

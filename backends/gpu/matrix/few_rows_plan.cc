@@ -56,14 +56,21 @@ Shape DenseShape(const Product& product, const Chip& chip, const Plan& plan) {
       std::int64_t{kMostWarps} * chip.multiprocessors) {
     return {weights.strips, kMostWarps, 2};
   }
-  const bool is_small = BytesToRead(product) <= kSmallBytes * chip.multiprocessors;
+  // Under four bits a tile takes as long as one of four and a half, since decoding is the limit.
+  const int four_bit_bytes = kStripRows * weights.tile_depth / 2;
+  const bool is_narrow = weights.tile_bytes < four_bit_bytes;
+  const std::int64_t bytes =
+      is_narrow ? BytesToRead(product) / weights.tile_bytes * four_bit_bytes * 9 / 8
+                : BytesToRead(product);
+  const bool is_small = bytes <= kSmallBytes * chip.multiprocessors;
   const int few_warps = tiles <= 16 ? 8 : EvenWarps(tiles, 12);
   if (kTiles[plan.tile].slots == 1) {
     // The kernels before it leave uneven gaps, and two blocks in one would take twice as long.
     if (is_small && IsInLayer(product))
       return {waves(1, 8), EvenWarps(tiles, kMostWarps), 3, 1, true};
-    if (is_small) return {waves(1, 8), few_warps, 3};
-    return {waves(IsLookedUp(weights.info.format) ? 1 : 2, 8), ManyWarps(tiles), 2};
+    // Other warps must hide the latency of a codebook's look-ups and exchanges.
+    if (is_small && !HasCodebook(KindOf(weights.info.format))) return {waves(1, 8), few_warps, 3};
+    return {waves(is_narrow || IsLookedUp(weights.info.format) ? 1 : 2, 8), ManyWarps(tiles), 2};
   }
   // Each block reads all of x, so a short matrix gets only one for each multiprocessor. Shallow
   // tiles also need the many warps that one block can have.

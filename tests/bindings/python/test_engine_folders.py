@@ -1,4 +1,4 @@
-"""The engine on folders of FP8 and MXFP4, against the models that transformers decodes from them."""
+"""The engine on folders of FP8 and MXFP4, against the models that transformers decodes."""
 
 import shutil
 
