@@ -200,6 +200,13 @@ CONFORMANCE_TEST(Racecheck, TwoPlanes) {
   CheckShapes(harness, {Format::kQ6_K}, {{72, 1280, {1, 8, 13, 70}}}, /*guarded=*/false);
 }
 
+// A block's warps copy the book together, and each reads all of it.
+CONFORMANCE_TEST(Racecheck, Codebooks) {
+  for (const Format format : {Format::kIQ1_M, Format::kIQ3_S}) {
+    CheckShapes(harness, {format}, {{40, 768, {1, 8, 13}}}, /*guarded=*/false);
+  }
+}
+
 CONFORMANCE_TEST(Racecheck, ActOrder) {
   CheckShapes(harness, kActOrderGptq, {{72, 1280, {1, 8, 13, 70}}}, /*guarded=*/false);
 }

@@ -74,7 +74,9 @@ void ExpectExactOnEveryKernel(const WeightsSource& source, const std::vector<flo
   auto* control = backend->FindExtension<KernelControl>();
   for (const std::string& kernel : control->KernelNames()) {
     if (kernel.ends_with("/words")) continue;
-    if (DenseType(source.info().format) && !kernel.ends_with("/float")) continue;
+    const bool holds_floats =
+        DenseType(source.info().format) || source.info().format == Format::kF8_E4M3;
+    if (holds_floats && !kernel.ends_with("/float")) continue;
     ASSERT_OK(control->Force(kernel));
     ASSERT_OK_AND_ASSIGN(const std::vector<float> y, Multiply(*backend, source, x));
     EXPECT_LT(reference::Compare(y, expected).error, 1e-5)

@@ -56,9 +56,12 @@ TEST(CApi, ConstantsAreThoseOfCpp) {
 
 #define NAMED(name) {#name, NYBBLE_FORMAT_##name}
   const std::map<std::string_view, int> in_c = {
-      NAMED(F32),    NAMED(F16),    NAMED(Q4_0), NAMED(Q4_1),  NAMED(Q5_0), NAMED(Q5_1),
-      NAMED(Q8_0),   NAMED(Q2_K),   NAMED(Q3_K), NAMED(Q4_K),  NAMED(Q5_K), NAMED(Q6_K),
-      NAMED(IQ4_NL), NAMED(IQ4_XS), NAMED(BF16), NAMED(MXFP4), NAMED(INT4), NAMED(INT8)};
+      NAMED(F32),    NAMED(F16),    NAMED(Q4_0),    NAMED(Q4_1),   NAMED(Q5_0),  NAMED(Q5_1),
+      NAMED(Q8_0),   NAMED(Q2_K),   NAMED(Q3_K),    NAMED(Q4_K),   NAMED(Q5_K),  NAMED(Q6_K),
+      NAMED(IQ4_NL), NAMED(IQ4_XS), NAMED(BF16),    NAMED(MXFP4),  NAMED(INT4),  NAMED(INT8),
+      NAMED(IQ1_S),  NAMED(IQ1_M),  NAMED(IQ2_XXS), NAMED(IQ2_XS), NAMED(IQ2_S), NAMED(IQ3_XXS),
+      NAMED(IQ3_S),  NAMED(TQ1_0),  NAMED(TQ2_0),   NAMED(Q1_0),   NAMED(Q2_0),  NAMED(NVFP4),
+      NAMED(F8_E4M3)};
   std::map<std::string_view, int> in_cpp;
   for (const Format format : AllFormats()) in_cpp[FormatName(format)] = static_cast<int>(format);
   EXPECT_EQ(in_c, in_cpp);
