@@ -27,8 +27,12 @@ inline void Exercise(const std::string& path) {
     CheckStatus(source.status());
     if (!source.ok()) continue;
     std::vector<float> row(source->info().inputs);
-    if (!source->DecodeRows(0, row).ok()) std::abort();
-    if (!source->DecodeRows(source->info().rows() - 1, row).ok()) std::abort();
+    for (const std::int64_t index : {std::int64_t{0}, source->info().rows() - 1}) {
+      // Only NVFP4 has bytes that are refused when they are read.
+      const absl::Status status = source->DecodeRows(index, row);
+      if (!status.ok() && !(absl::IsDataLoss(status) && tensor.format == Format::kNVFP4))
+        std::abort();
+    }
   }
 }
 

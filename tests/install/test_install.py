@@ -191,7 +191,7 @@ def test_generating_in_each_language(prefix, libraries, tmp_path):
 
     shutil.copy(EXAMPLES / "generate.cc", tmp_path / "main.cc")
     shutil.copy(EXAMPLES / "status_macros.h", tmp_path)
-    app = build_by_pkg_config(block("engine.md", "sh"), tmp_path, libraries)
+    app = build_by_pkg_config(block("engine.md", "sh", "pkg-config"), tmp_path, libraries)
     assert app(*arguments) == "aba!\n"
 
     shutil.copy(EXAMPLES / "generate.c", tmp_path)
