@@ -14,7 +14,7 @@ import nybble
 from nybble._chat import renderer
 
 WITH_TOOLS = """llama3_1 llama3_2 mistral_7b_v0_3 mistral_nemo mistral_small_3_2 ministral3 qwen2_5
-qwen3 qwen3_thinking_2507 qwen3_coder gemma4 gptoss""".split()
+qwen3 qwen3_thinking_2507 qwen3_coder qwen3_5 gemma4 gptoss""".split()
 FAMILIES = "smollm2 llama3 tinyllama deepseek_r1_distill gemma3 phi3_5 phi4 phi4_mini".split()
 FAMILIES += WITH_TOOLS
 WITH_ONE_CALL = ("llama3_1", "llama3_2", "gptoss")
@@ -192,7 +192,7 @@ def is_allowed(turn, tokens):
 def test_calls_are_read_as_each_template_writes_them(load, theirs, template, family):
     model, variables = load(template), {"enable_thinking": True}
     all_arguments = [ARGUMENTS] if family in WITH_ONE_CALL else [ARGUMENTS, {"city": "12"}]
-    thinks = family in ("qwen3", "qwen3_thinking_2507", "gemma4", "gptoss")
+    thinks = family in ("qwen3", "qwen3_thinking_2507", "qwen3_5", "gemma4", "gptoss")
     message = calling(*all_arguments) | ({"reasoning_content": "Hm, <so"} if thinks else {})
     turn = model._template.turn(HELLO, 9999, tools=[WEATHER], variables=variables)
     forced = [*written(theirs, template, message, **variables), SPECIALS.index("</s>")]
@@ -218,7 +218,7 @@ def test_calls_are_read_as_each_template_writes_them(load, theirs, template, fam
 @pytest.mark.parametrize("family", WITH_TOOLS)
 def test_a_required_call_is_a_call(load, template, family):
     engine = nybble.Engine(load(template), context=9999, sequences=1)
-    holds_json = family not in ("qwen3_coder", "gemma4")
+    holds_json = family not in ("qwen3_coder", "qwen3_5", "gemma4")
     # It would otherwise run on in strings, in reasoning, or in a list.
     closers = [
         '"',
@@ -232,7 +232,9 @@ def test_a_required_call_is_a_call(load, template, family):
         "<|end|>",
     ]
     bias = {tokenizer().token_to_id(text): 14 for text in closers}
-    bias[tokenizer().token_to_id("/")] = 99 if family == "qwen3_coder" else 0
+    bias[tokenizer().token_to_id("/")] = 99 if family in ("qwen3_coder", "qwen3_5") else 0
+    if family == "qwen3_5":  # Its turn starts in reasoning, which "/" would never leave.
+        bias |= {tokenizer().token_to_id("</think>"): 100, tokenizer().token_to_id("/"): 80}
     for seed in range(3):
         reply = engine.chat(
             HELLO,
