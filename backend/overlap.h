@@ -1,10 +1,11 @@
-// Whether strided views share memory.
+// Whether strided views share memory. The exported functions are for the GPUs' plug-ins.
 
 #ifndef NYBBLE_BACKEND_OVERLAP_H_
 #define NYBBLE_BACKEND_OVERLAP_H_
 
 #include <cstdint>
 
+#include "nybble/export.h"
 #include "nybble/tensor_view.h"
 
 namespace nybble {
@@ -17,11 +18,11 @@ struct ByteExtent {
   std::int64_t start;
   std::int64_t end;
 };
-ByteExtent ExtentOf(const TensorView& view);
+NYBBLE_API ByteExtent ExtentOf(const TensorView& view);
 
 // False only if the two certainly share no byte. It is exact for row-major or column-major parts
 // of one matrix, and for interleaved columns.
-bool MayOverlap(const TensorView& a, const TensorView& b);
+NYBBLE_API bool MayOverlap(const TensorView& a, const TensorView& b);
 
 // False only if every element certainly has an address of its own.
 bool MayOverlapItself(const TensorView& view);

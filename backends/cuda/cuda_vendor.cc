@@ -101,6 +101,8 @@ class CudaVendor final : public gpu::RuntimeVendor<CudaApi> {
     return matrices_->Run(request, scratch, *this, stream);
   }
 
+  const gpu::MatrixProducts* matrix_products() const override { return matrices_.get(); }
+
   std::optional<std::int64_t> LibraryGemmScratch(const gpu::GemmArguments& gemm) const override {
     return CublasGemm::ScratchBytes(gemm);
   }

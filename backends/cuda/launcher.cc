@@ -70,7 +70,7 @@ absl::Status Launcher::Open(int device, const gpu::PassKernels& passes, bool has
   NYBBLE_RETURN_IF_ERROR(Check(cudaFuncGetAttributes(&compiled, kernel), "loading kernels"));
   if (compiled.ptxVersion >= 75)
     chip_.unit = compiled.ptxVersion >= 80 ? gpu::kAmpere : gpu::kTuring;
-  has_dependent_launch_ = compiled.ptxVersion >= 90;
+  has_dependent_launch_ = chip_.has_clusters = compiled.ptxVersion >= 90;
   chip_.has_wgmma = has_hopper_kernels && major == 9 && minor == 0 && compiled.ptxVersion == 90;
   return chip_.has_wgmma ? MeasureClusters(kernel) : absl::OkStatus();
 }

@@ -59,8 +59,8 @@ struct AttentionArguments : AttentionCall {
   // single token, which the prompt kernel then leaves alone.
   bool takes_singles = false;
   int slots = 0;
-  // The span kernel reads the new keys and values where they lie, as whole vectors of f16, and
-  // appends them to the caches itself.
+  // q, k and v are whole vectors of f16, and y is whole vectors. The span kernel takes them where
+  // they lie, and appends to the caches itself.
   bool appends = false;
 
   // A token's keys are dealt out in spans to as many as `splits` blocks, which leave their parts in
@@ -69,6 +69,8 @@ struct AttentionArguments : AttentionCall {
   int filling_splits = 1;
   Softmax* softmaxes = nullptr;
   float* sums = nullptr;
+  // Or those blocks are a cluster, which merges its parts itself. `splits` is then a power of two.
+  bool is_clustered = false;
 
   static constexpr int kSpanMultiple = 64;
   static constexpr int kLongSpan = 2048;
@@ -80,7 +82,18 @@ struct AttentionArguments : AttentionCall {
   }
 };
 
+// `Rope`, and then attention for single tokens whose q and k are its results. The first blocks
+// attend, and turn the heads that they need for themselves. The others store `Rope`'s y.
+struct RotatingArguments {
+  AttentionArguments attention;
+  RopeArguments rope;
+  unsigned span_blocks;
+  // No kernel that may still be running writes anything that it reads, but for x and v.
+  bool is_settled;
+};
+
 inline constexpr int kSpanThreads = 128;
+inline constexpr int kMostClusterSpans = 8;
 // The most query heads of one block, without tensor cores and with them.
 inline constexpr int kSpanHeads = 4;
 inline constexpr int kTensorSpanHeads = 8;
@@ -100,6 +113,7 @@ struct AttentionKernels {
   struct ForHeadSize {
     ForCache halves;
     ForCache bytes;
+    Kernel<RotatingArguments> rotating_spans = nullptr;
   };
 
   Kernel<RopeArguments> rope, rope_whole;
@@ -107,6 +121,7 @@ struct AttentionKernels {
   Kernel<SampleArguments> sample;
   Kernel<AttentionArguments> append, attend_spans, attend_wide_spans, merge_spans, check_range;
   std::array<ForHeadSize, kTensorHeadSizes.size()> tensor = {};  // Null without tensor cores.
+  bool has_clusters = false;
 };
 
 }  // namespace nybble::gpu

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "backend/overlap.h"
 #include "backends/gpu/attention_arguments.h"
 #include "base/arithmetic.h"
 #include "base/status.h"
@@ -22,10 +23,14 @@ constexpr int kMostSplitsOfFullBatch = 8;
 constexpr int kShortContext = 512;
 constexpr int kBlocksForShortContext = 32;
 
+// Up to here a cluster's blocks are enough for a context, and they save the launch that merges.
+constexpr int kClusteredContext = 2048;
+
 struct AttentionPlan {
   AttentionArguments arguments;
   Kernel<AttentionArguments> prompt = nullptr;  // Either may be left out.
   Kernel<AttentionArguments> spans = nullptr;
+  Kernel<RotatingArguments> rotating_spans = nullptr;  // What may stand in for `spans`.
   std::int64_t span_blocks = 0;
   bool spans_loop = false;   // That kernel takes more jobs than it has blocks.
   std::int64_t sums_at = 0;  // In scratch, after the softmaxes.
@@ -37,12 +42,14 @@ bool IsLikeCache(const TensorView& view) {
 }
 
 // Only the device knows how long the contexts are, so there are splits enough for the longest.
-void PlanSplits(int multiprocessors, AttentionPlan& plan) {
+void PlanSplits(int multiprocessors, bool has_clusters, AttentionPlan& plan) {
   AttentionArguments& arguments = plan.arguments;
-  const int residents = plan.spans_loop ? 3 : 2;  // On a multiprocessor, as registers allow.
   const int capacity = arguments.batch.capacity;
-  if (!plan.spans_loop && capacity <= kShortContext && plan.span_blocks >= kBlocksForShortContext)
-    return;
+  const bool is_short = !plan.spans_loop && capacity <= kShortContext;
+  const bool can_cluster = has_clusters && !plan.spans_loop && capacity <= kClusteredContext;
+  if (is_short && !can_cluster && plan.span_blocks >= kBlocksForShortContext) return;
+  // On a multiprocessor, as registers allow. Short spans leave room for the next product.
+  const int residents = plan.spans_loop ? 3 : is_short && can_cluster ? 1 : 2;
   arguments.filling_splits = static_cast<int>(std::clamp<std::int64_t>(
       std::int64_t{residents} * multiprocessors / plan.span_blocks, 1, kMaxAttentionSplits));
   const int for_long = arguments.takes_singles ? capacity / AttentionArguments::kLongSpan : 1;
@@ -50,6 +57,13 @@ void PlanSplits(int multiprocessors, AttentionPlan& plan) {
       std::min(std::max(arguments.filling_splits, std::min(for_long, kMostSplitsOfFullBatch)),
                CeilDiv(capacity, AttentionArguments::kSpanMultiple));
   if (splits <= 1) return;
+  if (can_cluster) {
+    arguments.is_clustered = true;
+    arguments.splits = arguments.filling_splits =
+        static_cast<int>(std::bit_floor<unsigned>(std::min(splits, kMostClusterSpans)));
+    plan.span_blocks *= arguments.splits;
+    return;
+  }
   const std::int64_t parts = std::int64_t{arguments.slots} * arguments.heads * splits;
   arguments.splits = splits;
   plan.span_blocks *= splits;
@@ -73,6 +87,7 @@ AttentionPlan PlanAttention(const KernelLauncher& launcher, const AttentionCall&
   if (size != kTensorHeadSizes.end() && call.cache_type() != DType::kBF16) {
     const AttentionKernels::ForHeadSize& both = kernels.tensor[size - kTensorHeadSizes.begin()];
     tensor = call.cache_type() == DType::kU8 ? both.bytes : both.halves;
+    if (*size == call.head_size) plan.rotating_spans = both.rotating_spans;
   }
   if (batch.longest >= kMinPromptTokens || call.batch_invariant) plan.prompt = tensor.prompt;
   if (plan.prompt != nullptr && (batch.sequences == 1 || call.batch_invariant)) return plan;
@@ -88,8 +103,9 @@ AttentionPlan PlanAttention(const KernelLauncher& launcher, const AttentionCall&
   plan.span_blocks = std::int64_t{arguments.slots} * call.kv_heads * CeilDiv(call.sharers, heads);
   arguments.appends = !plan.spans_loop && batch.longest == 1 && call.stores() &&
                       call.cache_type() == DType::kF16 && call.head_size == call.stored_size() &&
-                      IsLikeCache(call.k) && IsLikeCache(call.v);
-  if (!call.batch_invariant) PlanSplits(launcher.multiprocessors(), plan);
+                      IsLikeCache(call.q) && IsLikeCache(call.k) && IsLikeCache(call.v) &&
+                      IsWholeVectors(call.y);
+  if (!call.batch_invariant) PlanSplits(launcher.multiprocessors(), kernels.has_clusters, plan);
   return plan;
 }
 
@@ -120,6 +136,55 @@ bool HasWholeHeads(const RopeArguments& rope) {
          IsWholeVectors(rope.x) && IsWholeVectors(rope.y);
 }
 
+RopeArguments ArgumentsOf(const Rope& op, DeferredFaults* faults, int block_threads) {
+  const int pairs = (op.rotated_size != 0 ? op.rotated_size : op.head_size) / 2;
+  const Normalization norm = op.head_norm.value_or(Normalization{});
+  RopeArguments arguments = {.x = op.x,
+                             .y = op.y,
+                             .positions = Ids(op.positions),
+                             .head_size = op.head_size,
+                             .pairs = pairs,
+                             .is_interleaved = op.pairs == RopePairs::kInterleaved,
+                             .ratio = std::pow(double{op.base}, -1.0 / pairs),
+                             .divisors = op.divisors.value_or(TensorView{}),
+                             .magnitude = op.magnitude,
+                             .norm_weight = norm.weight,
+                             .epsilon = norm.epsilon,
+                             .faults = faults};
+  if (!HasWholeHeads(arguments)) return arguments;
+  arguments.head_shift = std::bit_width(static_cast<unsigned>(op.head_size / 8 - 1));
+  arguments.token_blocks =
+      static_cast<int>(CeilDiv(op.y.columns / op.head_size << arguments.head_shift, block_threads));
+  return arguments;
+}
+
+AttentionPlan PlanAttention(const KernelLauncher& launcher, const AttentionCall& call,
+                            const Target& target) {
+  AttentionPlan plan = PlanAttention(launcher, call);
+  plan.arguments.faults = target.faults;
+  plan.arguments.softmaxes = reinterpret_cast<Softmax*>(target.scratch.data());
+  plan.arguments.sums = reinterpret_cast<float*>(target.scratch.data() + plan.sums_at);
+  return plan;
+}
+
+// A span kernel with that many more blocks, and then any merging.
+absl::Status LaunchSpans(KernelLauncher& launcher, const AttentionPlan& plan,
+                         const KernelCall& call, std::int64_t more_blocks, void* stream) {
+  const AttentionArguments& arguments = plan.arguments;
+  const int cluster_blocks = arguments.is_clustered ? arguments.splits : 1;
+  const Launch launch = {.blocks = plan.span_blocks + RoundUp(more_blocks, cluster_blocks),
+                         .threads = kSpanThreads,
+                         .cluster_blocks = cluster_blocks,
+                         .is_dependent = true,
+                         .is_brief = plan.span_blocks <= launcher.multiprocessors()};
+  NYBBLE_RETURN_IF_ERROR(plan.spans_loop ? LaunchLooping(launcher, call, launch, stream)
+                                         : launcher.LaunchKernel(call, launch, stream));
+  if (arguments.splits == cluster_blocks) return absl::OkStatus();
+  return LaunchWhole(
+      launcher, {launcher.attention_kernels().merge_spans, arguments},
+      {.blocks = CeilDiv(MergeThreads(arguments), kBlockThreads), .is_dependent = true}, stream);
+}
+
 }  // namespace
 
 absl::StatusOr<std::int64_t> AttentionScratchBytes(const KernelLauncher& launcher,
@@ -146,12 +211,9 @@ absl::StatusOr<std::int64_t> AttentionScratchBytes(const KernelLauncher& launche
 
 absl::Status RunAttention(KernelLauncher& launcher, const AttentionCall& call,
                           const Target& target) {
-  AttentionPlan plan = PlanAttention(launcher, call);
+  const AttentionPlan plan = PlanAttention(launcher, call, target);
   const AttentionKernels kernels = launcher.attention_kernels();
-  AttentionArguments& arguments = plan.arguments;
-  arguments.faults = target.faults;
-  arguments.softmaxes = reinterpret_cast<Softmax*>(target.scratch.data());
-  arguments.sums = reinterpret_cast<float*>(target.scratch.data() + plan.sums_at);
+  const AttentionArguments& arguments = plan.arguments;
   const auto launch = [&](Kernel<AttentionArguments> kernel, std::int64_t blocks, int threads,
                           bool loops) {
     return (loops ? LaunchLooping : LaunchWhole)(
@@ -168,46 +230,48 @@ absl::Status RunAttention(KernelLauncher& launcher, const AttentionCall& call,
         launch(plan.prompt, PromptBlocks(call), kPromptThreads, /*loops=*/false));
   }
   if (plan.spans != nullptr) {
-    NYBBLE_RETURN_IF_ERROR(launch(plan.spans, plan.span_blocks, kSpanThreads, plan.spans_loop));
-  }
-  if (arguments.splits > 1) {
-    NYBBLE_RETURN_IF_ERROR(launch(kernels.merge_spans,
-                                  CeilDiv(MergeThreads(arguments), kBlockThreads), kBlockThreads,
-                                  /*loops=*/false));
+    NYBBLE_RETURN_IF_ERROR(LaunchSpans(launcher, plan, {plan.spans, arguments}, 0, target.stream));
   }
   if (!call.RoundsToHalves()) return absl::OkStatus();
   return launch(kernels.check_range, rows, kBlockThreads, /*loops=*/true);
 }
 
+bool CanRotateInAttention(const KernelLauncher& launcher, const Rope& rope,
+                          const AttentionCall& call) {
+  const AttentionPlan plan = PlanAttention(launcher, call);
+  if (!plan.arguments.appends || plan.rotating_spans == nullptr) return false;
+  const RopeArguments arguments = ArgumentsOf(rope, nullptr, kSpanThreads);
+  const std::int64_t blocks = plan.span_blocks + rope.y.rows * arguments.token_blocks;
+  return arguments.token_blocks != 0 && !MayOverlap(rope.x, rope.y) &&
+         rope.head_size == call.head_size && IsLikeCache(rope.x) &&
+         (!rope.head_norm || IsWholeVectors(rope.head_norm->weight)) &&
+         rope.y.columns == call.q.columns + call.k.columns &&
+         call.q == rope.y.Columns(0, call.q.columns) &&
+         call.k == rope.y.Columns(call.q.columns, call.k.columns) &&
+         blocks < kMaxGridThreads / kSpanThreads - kMostClusterSpans;
+}
+
+absl::Status RunRopeAndAttention(KernelLauncher& launcher, const Rope& rope,
+                                 const AttentionCall& call, bool is_settled, const Target& target) {
+  const AttentionPlan plan = PlanAttention(launcher, call, target);
+  const RotatingArguments arguments = {.attention = plan.arguments,
+                                       .rope = ArgumentsOf(rope, target.faults, kSpanThreads),
+                                       .span_blocks = static_cast<unsigned>(plan.span_blocks),
+                                       .is_settled = is_settled};
+  return LaunchSpans(launcher, plan, {plan.rotating_spans, arguments},
+                     rope.y.rows * arguments.rope.token_blocks, target.stream);
+}
+
 absl::Status RunRope(KernelLauncher& launcher, const Rope& op, const Target& target) {
-  void* stream = target.stream;
-  const int pairs = (op.rotated_size != 0 ? op.rotated_size : op.head_size) / 2;
-  const Normalization norm = op.head_norm.value_or(Normalization{});
-  RopeArguments arguments = {.x = op.x,
-                             .y = op.y,
-                             .positions = Ids(op.positions),
-                             .head_size = op.head_size,
-                             .pairs = pairs,
-                             .is_interleaved = op.pairs == RopePairs::kInterleaved,
-                             .ratio = std::pow(double{op.base}, -1.0 / pairs),
-                             .divisors = op.divisors.value_or(TensorView{}),
-                             .magnitude = op.magnitude,
-                             .norm_weight = norm.weight,
-                             .epsilon = norm.epsilon,
-                             .faults = target.faults};
+  const RopeArguments arguments = ArgumentsOf(op, target.faults, kBlockThreads);
   const AttentionKernels kernels = launcher.attention_kernels();
-  const std::int64_t heads = op.y.columns / op.head_size;
-  if (HasWholeHeads(arguments)) {
-    arguments.head_shift = std::bit_width(static_cast<unsigned>(op.head_size / 8 - 1));
-    arguments.token_blocks =
-        static_cast<int>(CeilDiv(heads << arguments.head_shift, kBlockThreads));
-    const std::int64_t blocks = op.y.rows * arguments.token_blocks;
-    if (blocks <= kMaxGridThreads / kBlockThreads) {
-      return LaunchWhole(launcher, {kernels.rope_whole, arguments},
-                         {.blocks = blocks, .is_dependent = true}, stream);
-    }
+  const std::int64_t blocks = op.y.rows * arguments.token_blocks;
+  if (blocks != 0 && blocks <= kMaxGridThreads / kBlockThreads) {
+    return LaunchWhole(launcher, {kernels.rope_whole, arguments},
+                       {.blocks = blocks, .is_dependent = true}, target.stream);
   }
-  return LaunchThreads(launcher, {kernels.rope, arguments}, op.y.rows * heads * kLanes, stream);
+  return LaunchThreads(launcher, {kernels.rope, arguments},
+                       op.y.rows * (op.y.columns / op.head_size) * kLanes, target.stream);
 }
 
 absl::Status RunArgMax(KernelLauncher& launcher, const ArgMax& op, void* stream) {

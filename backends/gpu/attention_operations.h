@@ -19,6 +19,12 @@ absl::StatusOr<std::int64_t> AttentionScratchBytes(const KernelLauncher& launche
 // The device is current.
 absl::Status RunAttention(KernelLauncher& launcher, const AttentionCall& call,
                           const Target& target);
+// Whether one kernel can do both, as far as the shapes go. It reads `rope.x` and `call.v` in place
+// of `rope.y`. For `is_settled`, see `RotatingArguments`.
+bool CanRotateInAttention(const KernelLauncher& launcher, const Rope& rope,
+                          const AttentionCall& call);
+absl::Status RunRopeAndAttention(KernelLauncher& launcher, const Rope& rope,
+                                 const AttentionCall& call, bool is_settled, const Target& target);
 absl::Status RunRope(KernelLauncher& launcher, const Rope& op, const Target& target);
 absl::Status RunArgMax(KernelLauncher& launcher, const ArgMax& op, void* stream);
 absl::Status RunSample(KernelLauncher& launcher, const Sample& op, const Target& target);

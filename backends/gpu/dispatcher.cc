@@ -105,8 +105,7 @@ absl::Status Dispatcher::Run(const Operation& operation, const Target& target) c
 }
 
 absl::Status Dispatcher::RunProduct(const Operation& product, const Target& target) const {
-  NYBBLE_ASSIGN_OR_RETURN(const auto steps,
-                          ProductSteps::Plan(vendor_, product, choices_[forced_]));
+  NYBBLE_ASSIGN_OR_RETURN(const auto steps, ProductSteps::Plan(vendor_, product, target.forced));
   if (steps.scratch_bytes() > std::ssize(target.scratch)) {
     return FailedPrecondition("another thread forced a kernel while this product was being queued");
   }

@@ -27,6 +27,9 @@ class Dispatcher final : public KernelControl {
   // As `Device::Plan`.
   absl::StatusOr<std::int64_t> ScratchBytes(const Operation& operation) const;
 
+  // For a `Target`. It lives as long as the dispatcher.
+  std::string_view forced() const { return choices_[forced_]; }
+
   // These need the device to be current.
   absl::Status Run(const Operation& operation, const Target& target) const;
   absl::Status Read(std::span<const std::byte> bytes, std::uint32_t* sink, void* stream) const;

@@ -79,7 +79,7 @@ class GpuDevice final : public Device, ReadProbe, MemoryGauge {
                                 vendor_->Allocate(sizeof(std::uint32_t), MemoryKind::kDevice));
       }
       return dispatcher_.Read(bytes, reinterpret_cast<std::uint32_t*>(probe_sink_.get()),
-                              stream.native_handle());
+                              StreamForLaunch(*stream.queue()));
     });
   }
 

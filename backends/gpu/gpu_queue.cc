@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend/cache_range.h"
+#include "backends/gpu/fusion.h"
 #include "base/status.h"
 
 namespace nybble::gpu {
@@ -91,15 +92,27 @@ class GpuQueue final : public Queue {
         watched_({std::move(faults)}) {}
 
   absl::Status Enqueue(const Operation& operation, const Scratch& scratch) override {
-    return OnDevice(vendor_, [&] {
+    const Target target = {stream(), own_faults().get(), scratch.bytes, dispatcher_.forced()};
+    const bool computes = operation.As<Upload>() == nullptr &&
+                          operation.As<Download>() == nullptr &&
+                          operation.As<HostFunction>() == nullptr;
+    if (holds_ && computes) {
+      held_.push_back({operation.Retain(), target});
+      return absl::OkStatus();
+    }
+    LaunchHeld();
+    absl::Status status = OnDevice(vendor_, [&] {
       if (const auto* op = operation.As<Upload>()) {
         return Transfer(op->to, op->from.data(), op->from);
       }
       if (const auto* op = operation.As<Download>())
         return Transfer(op->to.data(), op->from, op->to);
       if (const auto* op = operation.As<HostFunction>()) return CallOnHost(*op);
-      return dispatcher_.Run(operation, {stream(), own_faults().get(), scratch.bytes});
+      return dispatcher_.Run(operation, target);
     });
+    // Without that step between them, the next kernels could overlap the last.
+    if (!status.ok()) holds_ = false;
+    return status;
   }
 
   absl::Status Synchronize() override {
@@ -126,14 +139,17 @@ class GpuQueue final : public Queue {
   absl::Status BeginCapture() override {
     NYBBLE_RETURN_IF_ERROR(OnDevice(vendor_, [&] { return vendor_.BeginCapture(stream()); }));
     is_capturing_ = true;
+    holds_ = !is_adopted_ && !is_handle_known_;
     return absl::OkStatus();
   }
 
   absl::StatusOr<std::unique_ptr<QueueGraph>> EndCapture() override {
+    StopHolding();
     is_capturing_ = false;
     absl::StatusOr<Handle> captured =
         OnDevice(vendor_, [&] { return vendor_.EndCapture(stream()); });
     HostCalls calls = std::exchange(captured_calls_, {});
+    NYBBLE_RETURN_IF_ERROR(std::exchange(held_failure_, {}));
     if (!captured.ok()) return captured.status();
     auto graph = std::make_unique<GpuGraph>();
     graph->faults = own_faults();
@@ -162,10 +178,25 @@ class GpuQueue final : public Queue {
 
   void* native_handle() const override {
     is_handle_known_ = true;
+    return StopHolding();
+  }
+
+  // Returns the stream, on which others may launch for the rest of the capture.
+  void* StopHolding() const {
+    LaunchHeld();
+    holds_ = false;
     return stream();
   }
 
  private:
+  void LaunchHeld() const {
+    if (held_.empty()) return;
+    held_failure_.Update(OnDevice(vendor_, [&] {
+      return CatchOutOfMemory([&] { return RunFused(vendor_, dispatcher_, held_); });
+    }));
+    held_.clear();
+  }
+
   void* stream() const { return stream_.get(); }
   const Faults& own_faults() const { return watched_.front(); }
 
@@ -204,6 +235,10 @@ class GpuQueue final : public Queue {
   const bool is_adopted_;
   mutable std::atomic<bool> is_handle_known_ = false;
   bool is_capturing_ = false;
+  // A capture holds operations back, to fuse them, unless the application can launch between them.
+  mutable bool holds_ = false;
+  mutable std::vector<HeldOperation> held_;
+  mutable absl::Status held_failure_;  // For `EndCapture` to report.
   // This queue's own faults, then those of graphs replayed since the last wait.
   std::vector<Faults> watched_;
 
@@ -228,6 +263,11 @@ absl::StatusOr<std::unique_ptr<Queue>> CreateGpuQueue(Vendor& vendor, const Disp
                                       options.adopt.has_value(),
                                       Faults(memory, new (memory.get()) DeferredFaults{}));
   });
+}
+
+void* StreamForLaunch(Queue& queue) {
+  const auto* own = dynamic_cast<const GpuQueue*>(&queue);
+  return own != nullptr ? own->StopHolding() : queue.native_handle();
 }
 
 }  // namespace nybble::gpu

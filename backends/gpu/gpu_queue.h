@@ -14,6 +14,10 @@ namespace nybble::gpu {
 absl::StatusOr<std::unique_ptr<Queue>> CreateGpuQueue(Vendor& vendor, const Dispatcher& dispatcher,
                                                       const StreamOptions& options);
 
+// The queue's stream, for one launch of the backend's own. Unlike `native_handle`, this does not
+// stop it from fusing in later captures.
+void* StreamForLaunch(Queue& queue);
+
 }  // namespace nybble::gpu
 
 #endif  // NYBBLE_BACKENDS_GPU_GPU_QUEUE_H_

@@ -161,6 +161,12 @@ struct CombineArguments {
 
 // Route, or without logits SortByExpert.
 struct RouteArguments {
+  static constexpr int kMostHeldLogits = 8 * kLanes;
+  // Whether a warp can have a token's logits in registers, and a lane for each rank.
+  constexpr bool CanHoldLogits() const {
+    return experts <= kMostHeldLogits && choices.columns <= kLanes;
+  }
+
   TensorView logits = {};
   TensorView weights = {};
   bool renormalize = false;

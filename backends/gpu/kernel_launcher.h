@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string_view>
 
 #include "absl/status/status.h"
 #include "backends/gpu/attention_arguments.h"
@@ -56,6 +57,8 @@ struct Target {
   void* stream;
   DeferredFaults* faults;
   std::span<std::byte> scratch;
+  std::string_view forced = {};  // The kernel or family that products must use.
+  bool releases_early = false;   // The next kernel gains by starting before this one has waited.
 };
 
 class KernelLauncher {

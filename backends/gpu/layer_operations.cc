@@ -51,19 +51,13 @@ absl::Status RunNorm(KernelLauncher& launcher, const RmsNorm& op, const Target& 
 }
 
 // Whether one block can route these: it has a group of lanes for each token.
-bool AreFew(const TensorView& choices, const TensorView& offsets) {
-  return offsets.columns <= kMaxRows / kMaxFewChoices && choices.rows <= kRouteThreads / kLanes &&
+bool AreFew(const RouteArguments& routing) {
+  const TensorView& choices = routing.choices;
+  return routing.experts < kMaxRows / kMaxFewChoices && choices.rows <= kRouteThreads / kLanes &&
          choices.rows * choices.columns <= kMaxFewChoices;
 }
 
-template <typename Op>
-absl::Status RunRouting(KernelLauncher& launcher, const Op& op, RouteArguments arguments,
-                        const Target& target) {
-  arguments.experts = static_cast<int>(op.offsets.columns - 1);
-  arguments.offsets = Ids(op.offsets);
-  arguments.source_rows = Ids(op.source_rows);
-  arguments.destination_rows = Ids(op.destination_rows);
-  arguments.faults = target.faults;
+absl::Status RunRouting(KernelLauncher& launcher, RouteArguments arguments, const Target& target) {
   const CommonKernels kernels = launcher.common_kernels();
   const std::int64_t tokens = arguments.choices.rows;
   const auto launch = [&](Kernel<RouteArguments> kernel, std::int64_t blocks, int threads) {
@@ -71,7 +65,7 @@ absl::Status RunRouting(KernelLauncher& launcher, const Op& op, RouteArguments a
                          {.blocks = blocks, .threads = threads, .is_dependent = true},
                          target.stream);
   };
-  if (AreFew(arguments.choices, op.offsets)) {
+  if (AreFew(arguments)) {
     return launch(kernels.route_few, 1,
                   std::max(kMaxFewChoices, static_cast<int>(tokens) * kLanes));
   }
@@ -83,21 +77,35 @@ absl::Status RunRouting(KernelLauncher& launcher, const Op& op, RouteArguments a
   return launch(kernels.sort_choices, arguments.experts + 1, kRouteThreads);
 }
 
-TensorView ChoicesOf(const Route& op) {
-  return op.experts.value_or(TensorView{nullptr, DType::kI32, op.logits.rows, op.top});
-}
-
 }  // namespace
 
+std::optional<RouteArguments> RoutingOf(const Operation& operation, DeferredFaults* faults) {
+  const auto with_outputs = [&](const auto& op, RouteArguments arguments) {
+    arguments.experts = static_cast<int>(op.offsets.columns - 1);
+    arguments.offsets = Ids(op.offsets);
+    arguments.source_rows = Ids(op.source_rows);
+    arguments.destination_rows = Ids(op.destination_rows);
+    arguments.faults = faults;
+    return arguments;
+  };
+  if (const auto* op = operation.As<Route>()) {
+    const TensorView unstored = {nullptr, DType::kI32, op->logits.rows, op->top};
+    return with_outputs(*op,
+                        {op->logits, op->weights, op->renormalize, op->experts.value_or(unstored)});
+  }
+  if (const auto* op = operation.As<SortByExpert>())
+    return with_outputs(*op, {.choices = op->experts});
+  return std::nullopt;
+}
+
 absl::StatusOr<std::int64_t> LayerScratchBytes(const Operation& operation) {
-  const auto* route = operation.As<Route>();
-  const auto* sort = operation.As<SortByExpert>();
-  if (route == nullptr && sort == nullptr) return 0;
-  const TensorView choices = route != nullptr ? ChoicesOf(*route) : sort->experts;
+  const std::optional<RouteArguments> routing = RoutingOf(operation, nullptr);
+  if (!routing) return 0;
+  const TensorView& choices = routing->choices;
   const std::int64_t count = choices.rows * choices.columns;
   if (count > kMaxRows)
     return Unimplemented("%d choices are more than a GPU's limit of 2^30", count);
-  return choices.data != nullptr || route == nullptr || AreFew(choices, route->offsets)
+  return choices.data != nullptr || operation.As<Route>() == nullptr || AreFew(*routing)
              ? 0
              : count * SizeOf(DType::kI32);
 }
@@ -120,13 +128,8 @@ absl::Status RunLayerOperation(KernelLauncher& launcher, const Operation& operat
     return LaunchThreads(launcher, {launcher.common_kernels().combine, arguments},
                          CountOctets(op->y), target.stream);
   }
-  if (const auto* op = operation.As<Route>()) {
-    return RunRouting(launcher, *op, {op->logits, op->weights, op->renormalize, ChoicesOf(*op)},
-                      target);
-  }
-  if (const auto* op = operation.As<SortByExpert>()) {
-    return RunRouting(launcher, *op, {.choices = op->experts}, target);
-  }
+  if (const std::optional<RouteArguments> routing = RoutingOf(operation, target.faults))
+    return RunRouting(launcher, *routing, target);
   return Unimplemented("there is no GPU kernel for %s", OperationName(operation.kind()));
 }
 

@@ -4,6 +4,7 @@
 #define NYBBLE_BACKENDS_GPU_LAYER_OPERATIONS_H_
 
 #include <cstdint>
+#include <optional>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -12,6 +13,9 @@
 #include "nybble/operation.h"
 
 namespace nybble::gpu {
+
+// Empty unless it is a `Route` or a `SortByExpert`.
+std::optional<RouteArguments> RoutingOf(const Operation& operation, DeferredFaults* faults);
 
 // Zero for an operation of another kind.
 absl::StatusOr<std::int64_t> LayerScratchBytes(const Operation& operation);

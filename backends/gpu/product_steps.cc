@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/gpu/matrix/matrix_products.h"
 #include "backends/gpu/packed_matrix.h"
 #include "base/arithmetic.h"
 #include "base/status.h"
@@ -158,20 +159,47 @@ std::int64_t ProductSteps::scratch_bytes() const {
   return SumsBytes() + most;
 }
 
+std::optional<FewRowsLaunch> ProductSteps::AsFewRows(const Target& target) const {
+  return steps_.size() == 1 ? AsFewRows(steps_.front(), target) : std::nullopt;
+}
+
+std::optional<FewRowsLaunch> ProductSteps::AsFewRows(Step step, const Target& target) const {
+  if (gated_ || !Allows("few-rows", step.choice.kernel)) return std::nullopt;
+  step.request.product.routing.faults = target.faults;
+  return vendor_->matrix_products()->AsFewRows(step.request);
+}
+
+// That step and the next.
+std::optional<FewRowsLaunch> ProductSteps::AsPair(std::size_t first, const Target& target) const {
+  if (first + 1 >= steps_.size()) return std::nullopt;
+  std::optional<FewRowsLaunch> launch = AsFewRows(steps_[first], target);
+  const std::optional<FewRowsLaunch> second = AsFewRows(steps_[first + 1], target);
+  return launch && second && launch->Join(*second) ? launch : std::nullopt;
+}
+
+absl::Status ProductSteps::RunStep(Step step, Vendor& vendor, const Target& target) const {
+  Product& product = step.request.product;
+  product.routing.faults = target.faults;
+  if (step.sums_column) product.y.data = &target.scratch[*step.sums_column * SizeOf(DType::kF32)];
+  if (step.choice.kernel != kPortableKernel)
+    return vendor.RunTunedKernel(step.request, target.scratch.subspan(SumsBytes()), target.stream);
+  const KernelCall call = {vendor.format_kernels(product.weights.info.format).product, product};
+  const Launch launch = {.blocks = std::int64_t{product.routing.BatchCount(kPortableBatch)} *
+                                   product.weights.strips};
+  return LaunchLooping(vendor, call, launch, target.stream);
+}
+
 absl::Status ProductSteps::Run(Vendor& vendor, const Target& target) const {
-  for (Step step : steps_) {
-    Product& product = step.request.product;
-    product.routing.faults = target.faults;
-    if (step.sums_column) product.y.data = &target.scratch[*step.sums_column * SizeOf(DType::kF32)];
-    if (step.choice.kernel != kPortableKernel) {
-      NYBBLE_RETURN_IF_ERROR(
-          vendor.RunTunedKernel(step.request, target.scratch.subspan(SumsBytes()), target.stream));
-      continue;
+  for (std::size_t i = 0; i < steps_.size(); ++i) {
+    std::optional<FewRowsLaunch> launch = AsPair(i, target);
+    if (launch) {
+      ++i;
+    } else if (target.releases_early) {
+      launch = AsFewRows(steps_[i], target);
     }
-    const KernelCall call = {vendor.format_kernels(product.weights.info.format).product, product};
-    const Launch launch = {.blocks = std::int64_t{product.routing.BatchCount(kPortableBatch)} *
-                                     product.weights.strips};
-    NYBBLE_RETURN_IF_ERROR(LaunchLooping(vendor, call, launch, target.stream));
+    if (launch && target.releases_early && i + 1 == steps_.size()) launch->ReleaseEarly();
+    NYBBLE_RETURN_IF_ERROR(launch ? launch->Run(vendor, target.stream)
+                                  : RunStep(steps_[i], vendor, target));
   }
   if (!gated_) return absl::OkStatus();
   const std::int64_t outputs = gated_->y.columns;

@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "backends/gpu/launches.h"
+#include "backends/gpu/matrix/few_rows_launch.h"
 #include "backends/gpu/vendor.h"
 #include "nybble/operation.h"
 
@@ -19,7 +20,8 @@ inline constexpr std::string_view kPortableKernel = "portable";
 bool IsProduct(const Operation& operation);
 
 // The kernels of one Linear, GroupedLinear or MultiLinear: one for each matrix, or one for a matrix
-// and its gate. If no kernel can take both, their sums go to scratch, and a last pass gates them.
+// and its gate or its companion. If no kernel can take both, their sums go to scratch, and a last
+// pass gates them.
 class ProductSteps {
  public:
   static absl::StatusOr<ProductSteps> Plan(const Vendor& vendor, const Operation& product,
@@ -30,6 +32,8 @@ class ProductSteps {
 
   // The device is current, and the target has that much scratch.
   absl::Status Run(Vendor& vendor, const Target& target) const;
+  // Empty unless the whole product is one launch of a few-rows kernel.
+  std::optional<FewRowsLaunch> AsFewRows(const Target& target) const;
 
  private:
   struct Step {
@@ -46,6 +50,9 @@ class ProductSteps {
   absl::Status AddGated(ProductRequest request, const Weights& gate);
   absl::Status AddStep(ProductRequest request, std::optional<std::int64_t> sums_column = {});
   std::int64_t SumsBytes() const;
+  std::optional<FewRowsLaunch> AsFewRows(Step step, const Target& target) const;
+  std::optional<FewRowsLaunch> AsPair(std::size_t first, const Target& target) const;
+  absl::Status RunStep(Step step, Vendor& vendor, const Target& target) const;
 
   const Vendor* vendor_;
   std::string_view forced_;

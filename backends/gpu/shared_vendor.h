@@ -63,6 +63,8 @@ class SharedVendor : public RuntimeVendor<Api> {
     return LaunchLooping(*this, {kernel, product}, {.blocks = plan->blocks}, stream);
   }
 
+  const MatrixProducts* matrix_products() const override { return matrices_.get(); }
+
  protected:
   // It comes before all else.
   void UseChip(const Chip& chip, const MatrixKernels& kernels) {

@@ -20,6 +20,8 @@
 
 namespace nybble::gpu {
 
+class MatrixProducts;
+
 struct ProductRequest {
   Product product;
   bool batch_invariant = false;
@@ -55,6 +57,8 @@ class TunedProducts {
   virtual std::optional<ProductChoice> ChooseTunedKernel(const ProductRequest& request) const = 0;
   virtual absl::Status RunTunedKernel(const ProductRequest& request, std::span<std::byte> scratch,
                                       void* stream) = 0;
+  // What runs the kernels of matrix/tiles.h, if the vendor has those.
+  virtual const MatrixProducts* matrix_products() const { return nullptr; }
   virtual std::optional<std::int64_t> LibraryGemmScratch(const GemmArguments& gemm) const = 0;
   virtual absl::Status RunLibraryGemm(const GemmArguments& gemm, const Target& target) = 0;
 

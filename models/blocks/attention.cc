@@ -105,10 +105,8 @@ TensorView SelfAttention::Heads(Flow& flow) const {
   const std::int64_t keys = layer_.key_width();
   const TensorView qkv = flow.NewForAttention((has_gate_ ? 2 : 1) * queries + 2 * keys);
   flow.MultiplyEach(qkv_, norm_, qkv);
-  PagedAttention attention = {.q = qkv.Columns(0, queries),
-                              .scale = score_scale_,
-                              .window = layer_.window,
-                              .sinks = IfAny(sinks_)};
+  PagedAttention attention = {
+      .scale = score_scale_, .window = layer_.window, .sinks = IfAny(sinks_)};
   if (!layer_.cache_owner) {
     attention.k = qkv.Columns(queries, keys);
     attention.v = qkv.Columns(queries + keys, keys);
@@ -116,19 +114,23 @@ TensorView SelfAttention::Heads(Flow& flow) const {
   if (value_norm_ && attention.v) {
     (*value_norm_)(flow, values_are_keys_ ? *attention.k : *attention.v, *attention.v);
   }
-  Rotate(flow, qkv.Columns(0, attention.k ? queries + keys : queries));
+  const TensorView turned = Rotated(flow, qkv.Columns(0, attention.k ? queries + keys : queries));
+  attention.q = turned.Columns(0, queries);
+  if (attention.k) attention.k = turned.Columns(queries, keys);
   if (flow.pass().query_scales) flow.Scale(*attention.q, *flow.pass().query_scales);
   const TensorView heads = flow.Attend(index_, attention);
   if (has_gate_) flow.Run(SigmoidGate{qkv.Columns(queries + 2 * keys, queries), heads, heads});
   return flow.Narrow(heads);
 }
 
-void SelfAttention::Rotate(Flow& flow, const TensorView& heads) const {
+// It is not in place, so that a GPU can turn the heads inside attention.
+TensorView SelfAttention::Rotated(Flow& flow, const TensorView& heads) const {
+  const TensorView turned = flow.NewForAttention(heads.columns);
   const RopeConfig& rope = layer_.rope;
   // Cached keys belong to one table, so the engine's context chooses it, and not the text's length.
   const bool is_long = long_divisors_ != nullptr && flow.pass().context > rope.original_context;
   flow.Run(Rope{.x = heads,
-                .y = heads,
+                .y = turned,
                 .positions = flow.pass().positions,
                 .head_size = layer_.head_size,
                 .rotated_size = rope.rotated_size,
@@ -137,6 +139,7 @@ void SelfAttention::Rotate(Flow& flow, const TensorView& heads) const {
                 .divisors = IfAny(is_long ? long_divisors_ : divisors_),
                 .magnitude = rope.magnitude,
                 .head_norm = head_norms_ ? std::optional(head_norms_->get()) : std::nullopt});
+  return turned;
 }
 
 }  // namespace nybble::models

@@ -34,7 +34,7 @@ class SelfAttention {
   void LoadDivisors(const Tensors& tensors);
   TensorView Heads(Flow& flow) const;
   void Project(Flow& flow, const TensorView& heads, const TensorView& y) const;
-  void Rotate(Flow& flow, const TensorView& heads) const;
+  TensorView Rotated(Flow& flow, const TensorView& heads) const;
 
   int index_;
   LayerConfig layer_;

@@ -259,12 +259,15 @@ class Projections {
     for (Product& product : products_) product.ExpectRight();
   }
 
+  void Check() {
+    for (Product& product : products_) product.y().Restore();
+    Must(harness_.stream().Run(operation_));
+    ExpectRight();
+  }
+
   void CheckEveryKernel() {
     harness_.ForEachKernel([&] {
-      if (harness_.ForcedKernelRefuses(operation_)) return;
-      for (Product& product : products_) product.y().Restore();
-      Must(harness_.stream().Run(operation_));
-      ExpectRight();
+      if (!harness_.ForcedKernelRefuses(operation_)) Check();
     });
   }
 
@@ -301,6 +304,21 @@ CONFORMANCE_TEST(MultiLinear, AnyRowsAndFormats) {
     }
   }
   Projections(harness, {kQ80.Shape(32, 64), kGptq.Shape(32, 64)}, {.rows = 600}).CheckEveryKernel();
+}
+
+// A GPU gives these one launch, whose blocks are shared out by the matrices' sizes.
+CONFORMANCE_TEST(MultiLinear, FormatsOfOneRecipe) {
+  for (const TestFormat& first : {kQ4K, TestFormat{Format::kQ5_K}}) {
+    for (const auto& [outputs, inputs] : {std::pair(17, 256), {700, 768}, {2200, 4352}}) {
+      if (first.format != kQ4K.format && inputs > 1000) continue;
+      const std::vector shapes = {first.Shape(outputs, inputs),
+                                  TestFormat{Format::kQ6_K}.Shape(outputs / 3, inputs)};
+      for (const std::int64_t rows : {1, 2}) {
+        Projections(harness, shapes, {.rows = rows, .x_type = DType::kF32, .norm = DType::kF32})
+            .Check();
+      }
+    }
+  }
 }
 
 CONFORMANCE_TEST(MultiLinear, EveryFieldAtOnce) {

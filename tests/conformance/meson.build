@@ -24,6 +24,8 @@ conformance_lib = static_library(
   'rope_tests.cc',
   'routing_tests.cc',
   'sample_tests.cc',
+  'sequence_tests.cc',
+  'sequences.cc',
   'stream_tests.cc',
   'tensor.cc',
   'test_formats.cc',
@@ -62,7 +64,7 @@ soak_test = executable(
 ops_groups = '*/Experts.*:*/Fusions.*:*/MultiLinear.*:*/Route.*:*/SortByExpert.*:*/Combine.*'
 ops_groups += ':*/RmsNorm.*:*/GatedActivation.*:*/Add.*:*/Layers.*'
 ops_groups += ':*/Rope.*:*/Attention.*:*/PagedAttention.*:*/ArgMax.*:*/Sample.*'
-ops_groups += ':*/CausalConvolution.*:*/GatedDeltaRule.*:*/SigmoidGate.*'
+ops_groups += ':*/CausalConvolution.*:*/GatedDeltaRule.*:*/SigmoidGate.*:*/Sequences.*'
 foreach backend : ['cpu', 'mock', 'cuda', 'hip']
   test(
     'conformance-' + backend,

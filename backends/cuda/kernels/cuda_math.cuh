@@ -137,6 +137,7 @@ struct CudaMath : gpu::PortableMath<CudaMath> {
 
 #if __CUDA_ARCH__ >= 900
   static NYBBLE_DEVICE bool StartsEarly() { return true; }
+  static NYBBLE_DEVICE void ForgetCachedReads() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 #endif
   static NYBBLE_DEVICE void ReleaseDependents() {
 #if __CUDA_ARCH__ >= 900

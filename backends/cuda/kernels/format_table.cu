@@ -23,7 +23,7 @@ gpu::TileKernel KernelAt() {
   if constexpr (gpu::kTiles[kIndex].family == gpu::Family::kHopper) {
     return {.hopper = &HopperProduct<FormatTiles, kIndex>};
   } else {
-    return gpu::TileKernelAt<FormatTiles, CudaPolicy, kIndex>();
+    return gpu::TileKernelAt<Format::NYBBLE_FORMAT, CudaPolicy, kIndex>();
   }
 }
 

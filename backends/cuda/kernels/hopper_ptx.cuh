@@ -124,6 +124,12 @@ NYBBLE_DEVICE void Send(std::uint32_t to, const float* values, std::uint32_t bar
       "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
       : "memory");
 }
+NYBBLE_DEVICE void SendOne(std::uint32_t to, float value, std::uint32_t barrier) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(to),
+      "f"(value), "r"(barrier)
+      : "memory");
+}
 
 }  // namespace nybble::cuda
 

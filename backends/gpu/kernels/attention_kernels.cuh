@@ -52,6 +52,9 @@ struct Span {
   int position = 0;
   KeyRange keys = {0, -1};
   bool is_alone = true;  // There is nothing to merge it with.
+  // The token's spans are this long, and together cover this many keys from the start of a group.
+  int length = 0;
+  int extent = 0;
 
   NYBBLE_DEVICE bool IsEmpty() const { return keys.last < keys.first; }
 
@@ -75,7 +78,9 @@ struct Span {
             .row = row,
             .position = rows.PositionOf(row),
             .keys = {max(first, seen.first), first + min(length - 1, seen.last - first)},
-            .is_alone = length > seen.last - base};
+            .is_alone = length > seen.last - base,
+            .length = length,
+            .extent = seen.last + 1 - base};
   }
 };
 
@@ -112,18 +117,40 @@ struct SpanPart {
   Softmax softmax = {kLowestScore, 0};
   Octet sums = {};
 
-  // Of the parts at every `step`th place below `end`.
-  static NYBBLE_DEVICE SpanPart Merge(const Softmax* softmaxes, const Octet* sums, int end,
-                                      int step) {
+  // Of `count` parts, whose members the functions give. A `kMost` above one unrolls the loops.
+  template <int kMost, typename SoftmaxOf, typename SumsOf>
+  static NYBBLE_DEVICE SpanPart Merge(int count, const SoftmaxOf& softmax_of,
+                                      const SumsOf& sums_of) {
+    const auto for_each = [&](const auto& visit) {
+#pragma unroll kMost
+      for (int i = 0; i < (kMost > 1 ? kMost : count); ++i) {
+        if (i < count) visit(i);
+      }
+    };
     SpanPart whole;
     float& largest = whole.softmax.largest;
-    for (int i = 0; i < end; i += step) largest = fmaxf(largest, softmaxes[i].largest);
-    for (int i = 0; i < end; i += step) {
-      const float share = exp2f(softmaxes[i].largest - largest);
-      whole.softmax.total = fmaf(softmaxes[i].total, share, whole.softmax.total);
-      AddScaled(whole.sums, sums[i], share);
-    }
+    for_each([&](int i) { largest = fmaxf(largest, softmax_of(i).largest); });
+    for_each([&](int i) {
+      const float share = exp2f(softmax_of(i).largest - largest);
+      whole.softmax.total = fmaf(softmax_of(i).total, share, whole.softmax.total);
+      AddScaled(whole.sums, sums_of(i), share);
+    });
     return whole;
+  }
+
+  // All 32 lanes call it, and each gets the whole of its aligned run of `width` lanes.
+  template <typename Math>
+  NYBBLE_DEVICE void MergeAmongLanes(int width = kLanes) {
+    const float largest =
+        Math::MergeLanes(softmax.largest, [](float a, float b) { return fmaxf(a, b); }, width);
+    const float share = exp2f(softmax.largest - largest);
+    softmax = {largest, softmax.total * share};
+    ScaleEach(sums, share);
+    for (int apart = width / 2; apart > 0; apart /= 2) {
+      softmax.total += Math::FromLaneApart(softmax.total, apart);
+      NYBBLE_UNROLL
+      for (float& sum : sums.values) sum += Math::FromLaneApart(sum, apart);
+    }
   }
 
   // Writes y if the span is the token's only one, and otherwise scratch. `head` is of the job's.
@@ -134,7 +161,13 @@ struct SpanPart {
     if (span.is_alone) {
       Octet outputs = sums;
       ScaleEach(outputs, __fdividef(1, softmax.total));
-      StoreOctet<Math>(arguments.HeadOf(arguments.y, head), span.row, column, outputs);
+      const TensorView& y = arguments.y;
+      if (arguments.appends) {
+        StoreVectors<Math>(VectorAddress(y, span.row, head * arguments.head_size + column), y.dtype,
+                           outputs);
+      } else {
+        StoreOctet<Math>(arguments.HeadOf(y, head), span.row, column, outputs);
+      }
       return;
     }
     const int part = (job.slot * arguments.heads + head) * arguments.splits + job.split;
@@ -204,8 +237,10 @@ class SpanBlock {
     const int i = thread_ / team_lanes_;
     if (i / kOwn < job_.heads && ColumnOf(i % kOwn) < arguments_.head_size) {
       const int first = thread_ % team_lanes_;
-      const SpanPart part = SpanPart::Merge(&shared_.softmaxes[i][first], &shared_.sums[i][first],
-                                            kSpanThreads, team_lanes_);
+      const SpanPart part = SpanPart::Merge<1>(
+          kSpanThreads / team_lanes_,
+          [&](int team) { return shared_.softmaxes[i][first + team * team_lanes_]; },
+          [&](int team) { return shared_.sums[i][first + team * team_lanes_]; });
       part.Store<Math>(arguments_, job_, span_, i / kOwn, ColumnOf(i % kOwn));
     }
     __syncthreads();
@@ -339,14 +374,8 @@ __global__ void __launch_bounds__(kBlockThreads, 2) MergeSpans(const AttentionAr
   const Span span = Span::Of(arguments, slot, split);
   if (span.is_alone) return;
   if (span.IsEmpty() || lane != split) own = {};
-  const float largest =
-      Math::MergeLanes(own.softmax.largest, [](float a, float b) { return fmaxf(a, b); });
-  const float share = exp2f(own.softmax.largest - largest);
-  ScaleEach(own.sums, share);
-  const float total = Math::SumAmongLanes(own.softmax.total * share);
-  NYBBLE_UNROLL
-  for (float& sum : own.sums.values) sum = Math::SumAmongLanes(sum);
-  ScaleEach(own.sums, __fdividef(1, total));
+  own.MergeAmongLanes<Math>();
+  ScaleEach(own.sums, __fdividef(1, own.softmax.total));
   if (lane != 0) return;
   StoreOctet<Math>(arguments.HeadOf(arguments.y, head % arguments.heads), span.row,
                    octet % head_octets * Octet::kSize, own.sums);

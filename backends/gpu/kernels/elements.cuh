@@ -188,6 +188,13 @@ NYBBLE_DEVICE Octet LoadOctet(const TensorView& view, std::int64_t row, std::int
 
 // What storing and loading again would give.
 template <typename Math>
+NYBBLE_DEVICE float RoundTo(DType dtype, float value) {
+  if (dtype == DType::kF32) return value;
+  const StoredValue stored = {dtype == DType::kF16 ? Math::RoundToHalves(value, 0)
+                                                   : Math::RoundToBF16s(value, 0)};
+  return stored.Widen<Math>(dtype);
+}
+template <typename Math>
 NYBBLE_DEVICE Octet RoundTo(DType dtype, const Octet& octet) {
   if (dtype == DType::kF32) return octet;
   StoredOctet stored = {};

@@ -140,11 +140,13 @@ struct PortableMath {
   // A hint, which may come before a kernel has waited.
   static NYBBLE_DEVICE void Prefetch(const void* /*address*/) {}
 
-  // Dependent launch. Until it has waited, a kernel may rely only on weights, and write nothing.
-  // The host therefore launches none early whose weights may change.
+  // Dependent launch. Until it has waited, a kernel may write nothing, and rely only on weights and
+  // on what the host tells it is settled. The host launches none early whose weights may change.
   static NYBBLE_DEVICE bool StartsEarly() { return false; }
   static NYBBLE_DEVICE void ReleaseDependents() {}
   static NYBBLE_DEVICE void WaitForPrerequisites() {}
+  // Before reading, without a wait, what an earlier kernel of the same graph wrote.
+  static NYBBLE_DEVICE void ForgetCachedReads() {}
   static NYBBLE_DEVICE void FollowPrevious() {
     Math::ReleaseDependents();
     Math::WaitForPrerequisites();

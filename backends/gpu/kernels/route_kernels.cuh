@@ -8,7 +8,7 @@
 #include "backend/rank_key.h"
 #include "backends/gpu/kernel_arguments.h"
 #include "backends/gpu/kernels/elements.cuh"
-#include "backends/gpu/kernels/epilogue.cuh"
+#include "backends/gpu/kernels/held_logits.cuh"
 
 namespace nybble::gpu {
 
@@ -17,55 +17,48 @@ template <typename Math>
 class ExpertChooser {
  public:
   NYBBLE_DEVICE ExpertChooser(const RouteArguments& arguments, std::int64_t token)
-      : arguments_(arguments), token_(token) {
-    // Lanes past the last expert repeat it, which changes no maximum.
-    NYBBLE_UNROLL
-    for (int i = 0; i < kHeld; ++i) held_[i] = KeyOf(min(lane_ + i * kLanes, experts_ - 1));
-  }
+      : arguments_(arguments), token_(token) {}
 
   // Writes the weights, and calls `note(rank, expert)` in one lane for each rank.
   template <typename Note>
   NYBBLE_DEVICE void Run(const Note& note) const {
     const auto top = static_cast<int>(arguments_.weights.columns);
+    if (arguments_.CanHoldLogits()) {
+      HeldLogits<Math> logits;
+      logits.Load(arguments_, token_);
+      const auto [expert, weight] = logits.Choose(arguments_);
+      if (lane_ >= top) return;
+      note(lane_, expert);
+      Weight(lane_) = weight;
+      return;
+    }
     Candidate chosen = {~0U, -1};
     float largest = 0;
-    float first_share = 0;
     float total = 0;
     NYBBLE_ROLLED
     for (int rank = 0; rank < top; ++rank) {
       chosen = BestAfter(chosen);
       if (rank == 0) largest = RankKey::Value(chosen.key);
-      const float share = Share(chosen.key, largest);
+      const float share = ShareOf(chosen.key, largest);
       total += share;
       if (rank % kLanes != lane_) continue;
       note(rank, chosen.expert);
-      if (rank == lane_) first_share = share;
-      if (rank != lane_) Weight(rank) = share;
+      Weight(rank) = share;
     }
     if (!arguments_.renormalize) {
       total = 0;
-      ForEachExpert([&](Candidate each) { total += Share(each.key, largest); });
+      ForEachExpert([&](Candidate each) { total += ShareOf(each.key, largest); });
       total = Math::SumAmongLanes(total);
     }
-    for (int rank = lane_; rank < top; rank += kLanes) {
-      Weight(rank) = __fdividef(rank == lane_ ? first_share : Weight(rank), total);
-    }
+    for (int rank = lane_; rank < top; rank += kLanes)
+      Weight(rank) = __fdividef(Weight(rank), total);
   }
 
  private:
-  static constexpr int kHeld = 8;
-
   struct Candidate {
     std::uint32_t key;
     int expert;
   };
-
-  NYBBLE_DEVICE std::uint32_t KeyOf(int expert) const {
-    return RankKey::Of(LoadElement<Math>(arguments_.logits, token_, expert));
-  }
-  static NYBBLE_DEVICE float Share(std::uint32_t key, float largest) {
-    return exp2f((RankKey::Value(key) - largest) * kLog2E);
-  }
 
   NYBBLE_DEVICE float& Weight(int rank) const {
     return *static_cast<float*>(arguments_.weights.Address(token_, rank));
@@ -73,13 +66,9 @@ class ExpertChooser {
 
   template <typename Visit>
   NYBBLE_DEVICE void ForEachExpert(const Visit& visit) const {
-    NYBBLE_UNROLL
-    for (int i = 0; i < kHeld; ++i) {
-      if (lane_ + i * kLanes < experts_) visit(Candidate{held_[i], lane_ + i * kLanes});
-    }
-    NYBBLE_ROLLED
-    for (int expert = lane_ + kHeld * kLanes; expert < experts_; expert += kLanes) {
-      visit(Candidate{KeyOf(expert), expert});
+#pragma unroll 4
+    for (int expert = lane_; expert < arguments_.experts; expert += kLanes) {
+      visit(Candidate{RankKey::Of(LoadElement<Math>(arguments_.logits, token_, expert)), expert});
     }
   }
 
@@ -96,9 +85,7 @@ class ExpertChooser {
 
   const RouteArguments& arguments_;
   const std::int64_t token_;
-  const int experts_ = arguments_.experts;
   const int lane_ = static_cast<int>(threadIdx.x % kLanes);
-  std::uint32_t held_[kHeld];
 };
 
 NYBBLE_DEVICE std::int32_t& ChoiceAt(const RouteArguments& arguments, std::int64_t token,

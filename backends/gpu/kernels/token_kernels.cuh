@@ -92,22 +92,61 @@ __global__ void __launch_bounds__(kBlockThreads, 2) RotateHeads(const RopeArgume
   });
 }
 
-// The same for whole vectors, where an octet's partners lie in itself or a power of two away. A
-// thread takes an octet, and a block's heads, all of one token, share one table of turns.
+// The rest of Rope is for whole vectors, where an octet's partners lie in itself or a power of two
+// away. A thread takes an octet, and the heads of one token share a table of turns, by column.
+
+NYBBLE_DEVICE int PairOf(const RopeArguments& arguments, int column) {
+  return arguments.is_interleaved ? column / 2 : column & (arguments.pairs - 1);
+}
+
+// Its sine has the sign that the column's partner gets.
 template <typename Math>
-__global__ void __launch_bounds__(kBlockThreads, 2)
-    RotateWholeHeads(const RopeArguments arguments) {
-  static_assert(kMaxWholeHeadSize <= kBlockThreads);
-  // By column, with the sign that its partner gets.
-  alignas(16) __shared__ Turn turns[kMaxWholeHeadSize];
+NYBBLE_DEVICE Turn ColumnTurn(const RopeArguments& arguments, int token, int column,
+                              double frequency) {
+  const bool is_first = arguments.is_interleaved ? column % 2 == 0 : column < arguments.pairs;
+  const Turn turn = TurnOf<Math>(arguments, token, PairOf(arguments, column), frequency);
+  return {is_first ? -turn.sine : turn.sine, turn.cosine};
+}
+
+// All 32 lanes call these two.
+template <typename Math>
+NYBBLE_DEVICE void NormalizeHead(const RopeArguments& arguments, const Octet& weights,
+                                 int head_lanes, Octet& values) {
+  if (arguments.norm_weight.data == nullptr) return;
+  const float squares = Math::SumAmongLanes(SumOfSquares(values), head_lanes);
+  ScaleEach(values, InverseRms(squares, arguments.head_size, arguments.epsilon, arguments.faults));
+  MultiplyEach(values, weights);
+}
+template <typename Math>
+NYBBLE_DEVICE void TurnOctet(const RopeArguments& arguments, const Turn* turns, int in_head,
+                             Octet& values) {
+  Octet partners;
+  NYBBLE_UNROLL
+  for (int i = 0; i < Octet::kSize; ++i) {
+    partners.values[i] =
+        arguments.is_interleaved
+            ? values.values[i ^ 1]
+            : Math::FromLaneApart(values.values[i], arguments.pairs / Octet::kSize);
+  }
+  if (in_head >= 2 * arguments.pairs) return;
+  NYBBLE_UNROLL
+  for (int i = 0; i < Octet::kSize; ++i) {
+    const Turn turn = turns[in_head + i];
+    values.values[i] = values.values[i] * turn.cosine + partners.values[i] * turn.sine;
+  }
+}
+
+// What one block of `kThreads` does, from its start. `turns` is in shared memory.
+template <typename Math, int kThreads>
+NYBBLE_DEVICE void RotateRunOfHeads(const RopeArguments& arguments, unsigned block, Turn* turns) {
+  constexpr int kOwnTurns = CeilDiv(kMaxWholeHeadSize, kThreads);
   const auto thread = static_cast<int>(threadIdx.x);
-  const int pairs = arguments.pairs;
-  const int pair = arguments.is_interleaved ? thread / 2 : thread & (pairs - 1);
-  const bool is_first = arguments.is_interleaved ? thread % 2 == 0 : thread < pairs;
-  const double frequency = Frequency(arguments, pair);
-  const auto token = static_cast<int>(blockIdx.x / arguments.token_blocks);
-  const int in_token =
-      static_cast<int>(blockIdx.x % arguments.token_blocks) * kBlockThreads + thread;
+  double frequencies[kOwnTurns];
+  NYBBLE_UNROLL
+  for (int i = 0; i < kOwnTurns; ++i)
+    frequencies[i] = Frequency(arguments, PairOf(arguments, i * kThreads + thread));
+  const auto token = static_cast<int>(block / arguments.token_blocks);
+  const int in_token = static_cast<int>(block % arguments.token_blocks) * kThreads + thread;
   const int head_lanes = 1 << arguments.head_shift;
   const int in_head = (thread & (head_lanes - 1)) * Octet::kSize;
   const int column = (in_token >> arguments.head_shift) * arguments.head_size + in_head;
@@ -116,36 +155,29 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 
   StoredOctet stored = {};
   if (exists) stored.Load(VectorAddress(arguments.x, token, column), arguments.x.dtype);
-  if (thread < 2 * pairs) {
-    const Turn turn = TurnOf<Math>(arguments, token, pair, frequency);
-    turns[thread] = {is_first ? -turn.sine : turn.sine, turn.cosine};
+  NYBBLE_UNROLL
+  for (int i = 0; i < kOwnTurns; ++i) {
+    const int own = i * kThreads + thread;
+    if (own < 2 * arguments.pairs)
+      turns[own] = ColumnTurn<Math>(arguments, token, own, frequencies[i]);
   }
   Octet values = Widen<Math>(stored, arguments.x.dtype);
   if (arguments.norm_weight.data != nullptr) {
     const Octet weights =
         LoadOctet<Math>(arguments.norm_weight, 0, arguments.HeadsShareWeights() ? in_head : column);
-    float squares = SumOfSquares(values);
-    for (int apart = head_lanes / 2; apart > 0; apart /= 2)
-      squares += Math::FromLaneApart(squares, apart);
-    ScaleEach(values,
-              InverseRms(squares, arguments.head_size, arguments.epsilon, arguments.faults));
-    MultiplyEach(values, weights);
-  }
-  Octet partners;
-  NYBBLE_UNROLL
-  for (int i = 0; i < Octet::kSize; ++i) {
-    partners.values[i] = arguments.is_interleaved
-                             ? values.values[i ^ 1]
-                             : Math::FromLaneApart(values.values[i], pairs / Octet::kSize);
+    NormalizeHead<Math>(arguments, weights, head_lanes, values);
   }
   __syncthreads();
-  NYBBLE_UNROLL
-  for (int i = 0; i < Octet::kSize && in_head < 2 * pairs; ++i) {
-    const Turn turn = turns[in_head + i];
-    values.values[i] = values.values[i] * turn.cosine + partners.values[i] * turn.sine;
-  }
+  TurnOctet<Math>(arguments, turns, in_head, values);
   if (exists)
     StoreVectors<Math>(VectorAddress(arguments.y, token, column), arguments.y.dtype, values);
+}
+
+template <typename Math>
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    RotateWholeHeads(const RopeArguments arguments) {
+  alignas(16) __shared__ Turn turns[kMaxWholeHeadSize];
+  RotateRunOfHeads<Math, kBlockThreads>(arguments, blockIdx.x, turns);
 }
 
 // A block takes a row.

@@ -30,10 +30,16 @@ int EvenWarps(int tiles, int most) { return CeilDiv(tiles, CeilDiv(tiles, most))
 int ManyWarps(int tiles) { return RoundUp(tiles, 12) < RoundUp(tiles, 16) ? 12 : 16; }
 
 // Many small blocks, since most of an expert's time goes in finding out what to read.
-Shape GroupedShape(const PackedMatrix& weights, const Tile& tile) {
+Shape GroupedShape(const Product& product, const Chip& chip, const Tile& tile) {
+  const PackedMatrix& weights = product.weights;
   const int tiles = weights.tiles_per_strip;
-  if (tile.slots == 1)
-    return {CeilDiv(weights.strips, 2), EvenWarps(tiles, 10), tiles > 10 ? 2 : 1};
+  if (tile.slots == 1) {
+    // For a token or two, nothing else keeps memory busy, so all the weights are asked for at once.
+    const bool is_small =
+        BytesToRead(product) * product.routing.slots <= kSmallBytes * chip.multiprocessors;
+    const int stages = is_small ? FewRowsMemory::kMaxStages : tiles > 10 ? 2 : 1;
+    return {CeilDiv(weights.strips, 2), EvenWarps(tiles, 10), stages};
+  }
   return {CeilDiv(weights.strips, 4), EvenWarps(tiles, 4), 3};
 }
 
@@ -54,7 +60,8 @@ Shape DenseShape(const Product& product, const Chip& chip, const Plan& plan) {
   }
   if (std::int64_t{weights.strips} * tiles * parts <=
       std::int64_t{kMostWarps} * chip.multiprocessors) {
-    return {weights.strips, kMostWarps, 2};
+    // A router's few blocks have long rows of floats, and the other multiprocessors to spare.
+    return {weights.strips, kMostWarps, 2, 4 * weights.strips <= chip.multiprocessors ? 1 : 2};
   }
   // Under four bits a tile takes as long as one of four and a half, since decoding is the limit.
   const int four_bit_bytes = kStripRows * weights.tile_depth / 2;
@@ -90,7 +97,7 @@ std::optional<Plan> PlanFewRows(const Product& product, const Chip& chip, Plan p
   const PackedMatrix& weights = product.weights;
   const Tile& tile = kTiles[plan.tile];
   const Shape shape =
-      product.IsGrouped() ? GroupedShape(weights, tile) : DenseShape(product, chip, plan);
+      product.IsGrouped() ? GroupedShape(product, chip, tile) : DenseShape(product, chip, plan);
   plan.batch_blocks = shape.blocks;
   plan.blocks = std::int64_t{shape.blocks} * (product.IsGrouped() ? product.routing.slots : 1);
   if (plan.blocks > chip.max_blocks) return std::nullopt;
@@ -117,6 +124,32 @@ std::optional<Plan> PlanFewRows(const Product& product, const Chip& chip, Plan p
     }
   }
   return std::nullopt;
+}
+
+// They get the blocks and the warps of one matrix with the strips of both.
+std::optional<std::array<Plan, 2>> PlanFewRowsPair(const Product& first, const Product& second,
+                                                   const Chip& chip, int tile) {
+  Product both = first;
+  both.weights.strips += second.weights.strips;
+  const std::optional<Plan> whole = PlanFewRows(both, chip, {.tile = tile});
+  if (!whole) return std::nullopt;
+  const int most_strips = CeilDiv(both.weights.strips, whole->batch_blocks);
+  const int second_blocks = CeilDiv(second.weights.strips, most_strips);
+  const int first_blocks = std::clamp(whole->batch_blocks - second_blocks, 1, first.weights.strips);
+  const auto part = [&](const Product& product, int blocks, int stages) {
+    Plan plan = *whole;
+    plan.blocks = plan.batch_blocks = blocks;
+    plan.few_rows =
+        FewRowsMemory::For(kTiles[tile], product, CeilDiv(product.weights.strips, blocks), stages);
+    plan.shared_bytes = std::max(whole->shared_bytes, plan.splits * plan.few_rows.warp_bytes);
+    return plan;
+  };
+  const int stages = whole->few_rows.stages;
+  const std::array plans = {part(first, first_blocks, stages),
+                            part(second, second_blocks, std::min(stages, 2))};
+  if (std::max(plans[0].shared_bytes, plans[1].shared_bytes) > chip.SharedBudget(1))
+    return std::nullopt;
+  return plans;
 }
 
 }  // namespace nybble::gpu

@@ -12,12 +12,6 @@ bool IsSimple(const Product& product) {
   return !product.IsGated() && product.activation == Activation::kNone && IsWholeVectors(product.y);
 }
 
-Staging StagingOf(const Product& product, const Chip& chip) {
-  if (product.input_order != nullptr) return Staging::kGather;
-  return product.slot_scales != nullptr || FewRowsCopiesInputs(product, chip) ? Staging::kCopy
-                                                                              : Staging::kConvert;
-}
-
 PrepareArguments PrepareArgumentsOf(const Plan& plan, const Product& product, const Chip& chip,
                                     std::span<std::byte> scratch) {
   const Tile& tile = kTiles[plan.tile];
@@ -66,30 +60,16 @@ Product Prepared(const PrepareArguments& arguments) {
   return product;
 }
 
-FewRowsArguments FewRowsArgumentsOf(const Plan& plan, const Product& product, const Chip& chip) {
-  const Staging staging = StagingOf(product, chip);
-  return {.outputs = FewRowsOutputs::Of(product),
-          .warps = plan.splits,
-          .gates = product.IsGated() ? 1 : 0,
-          .staging = staging,
-          .stages_bf16 = staging != Staging::kConvert && product.x.dtype == DType::kBF16,
-          .is_grouped = product.IsGrouped(),
-          .memory = plan.few_rows,
-          .blocks = plan.batch_blocks,
-          .block_strips = product.weights.strips / plan.batch_blocks,
-          .longer_blocks = product.weights.strips % plan.batch_blocks,
-          .turns = CeilDiv(product.weights.tiles_per_strip, plan.splits),
-          .busier_warps = (product.weights.tiles_per_strip - 1) % plan.splits + 1,
-          .product = product};
-}
-
 }  // namespace
 
 MatrixProducts::MatrixProducts(const Chip& chip, const MatrixKernels& kernels)
     : chip_(chip), kernels_(kernels) {
   for (std::size_t i = 0; i < kTensorHeadSizes.size(); ++i) {
     if (!AttendsWithMatrices(chip.unit, kTensorHeadSizes[i])) kernels_.attention.tensor[i] = {};
+    if (!RotatesInAttention(chip.unit, kTensorHeadSizes[i]))
+      kernels_.attention.tensor[i].rotating_spans = nullptr;
   }
+  kernels_.attention.has_clusters = chip.has_clusters;
 }
 
 std::vector<std::string> MatrixProducts::KernelNames() const {
@@ -131,9 +111,7 @@ absl::Status MatrixProducts::Run(const ProductRequest& request, std::span<std::b
       // The pass over x has then waited for the weights.
       .is_dependent = !request.weights_may_change || (plan->prepares && !request.is_prepared)};
   if (tile.family == Family::kFewRows) {
-    launch.threads = plan->splits * kLanes;
-    return launcher.LaunchKernel({kernel.few_rows, FewRowsArgumentsOf(*plan, product, chip_)},
-                                 launch, stream);
+    return FewRowsLaunch(chip_, kernel, *plan, product, launch.is_dependent).Run(launcher, stream);
   }
   if (tile.family == Family::kHopper) {
     NYBBLE_ASSIGN_OR_RETURN(const HopperArguments arguments,
@@ -153,6 +131,13 @@ absl::Status MatrixProducts::Run(const ProductRequest& request, std::span<std::b
             .is_dependent = true,
             .is_brief = true};
   return launcher.LaunchKernel({kernels_.passes.add_splits, arguments}, launch, stream);
+}
+
+std::optional<FewRowsLaunch> MatrixProducts::AsFewRows(const ProductRequest& request) const {
+  const std::optional<Plan> plan = plans_.Choose(request, chip_);
+  if (!plan || plan->prepares || kTiles[plan->tile].family != Family::kFewRows) return std::nullopt;
+  return FewRowsLaunch(chip_, kernels_.tiles_of(request.product.weights.info.format)[plan->tile],
+                       *plan, request.product, !request.weights_may_change);
 }
 
 }  // namespace nybble::gpu

@@ -12,6 +12,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "backends/gpu/attention_arguments.h"
+#include "backends/gpu/matrix/few_rows_launch.h"
 #include "backends/gpu/matrix/plan.h"
 #include "backends/gpu/matrix/plan_cache.h"
 #include "backends/gpu/tuned_products.h"
@@ -41,6 +42,9 @@ class MatrixProducts {
   std::optional<ProductChoice> Choose(const ProductRequest& request) const;
   absl::Status Run(const ProductRequest& request, std::span<std::byte> scratch,
                    KernelLauncher& launcher, void* stream) const;
+
+  // Empty unless the product is one launch of a few-rows kernel.
+  std::optional<FewRowsLaunch> AsFewRows(const ProductRequest& request) const;
 
  private:
   const Chip chip_;

@@ -21,6 +21,8 @@ struct MatrixUnit {
   int wave_lanes = kLanes;
 
   constexpr bool RoundsToHalves() const { return multiplies_matrices || multiplies_pairs; }
+  // Whether it has the kernels that do the work of two launches. They need registers to spare.
+  constexpr bool FusesSteps() const { return multiplies_codes; }
   // The warps of 32 lanes that take each matrix instruction together.
   constexpr int wave_warps() const { return wave_lanes / kLanes; }
 };
@@ -45,6 +47,11 @@ inline constexpr MatrixUnit kCdna3 = {
 constexpr bool AttendsWithMatrices(MatrixUnit unit, int head_size) {
   return unit.multiplies_matrices && !unit.flushes_subnormals &&
          (head_size <= 128 || unit.copies_ahead);
+}
+
+// The largest heads leave no registers for it.
+constexpr bool RotatesInAttention(MatrixUnit unit, int head_size) {
+  return unit.FusesSteps() && head_size <= 128;
 }
 
 }  // namespace nybble::gpu

@@ -22,6 +22,7 @@ struct Chip {
   // Whether the code that this build has for the chip uses these.
   MatrixUnit unit = {};
   bool has_wgmma = false;
+  bool has_clusters = false;
   // How many multiprocessors clusters of each size can occupy, with one block on each.
   std::array<int, kMaxSplits + 1> clustered_multiprocessors = {};
   // Kernels count blocks in 32 bits, and AMD counts a grid's threads so.

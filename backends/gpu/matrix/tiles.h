@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include "backends/gpu/kernel_arguments.h"
@@ -130,6 +131,8 @@ struct FewRowsOutputs {
             .row_bytes = y.row_stride * SizeOf(y.dtype),
             .column_bytes = y.column_stride * SizeOf(y.dtype),
             .columns = static_cast<int>(y.columns),
+            .inverse_inputs = 1 / static_cast<float>(product.x.columns),
+            .epsilon = product.epsilon,
             .dtype = y.dtype,
             .activation = product.activation,
             .is_normalized = product.IsNormalized(),
@@ -141,6 +144,8 @@ struct FewRowsOutputs {
   std::int64_t row_bytes;
   std::int64_t column_bytes;
   int columns;
+  float inverse_inputs;  // For the norm.
+  float epsilon;
   DType dtype;
   Activation activation;
   bool is_normalized;
@@ -152,7 +157,39 @@ struct FewRowsOutputs {
 enum class Staging : std::uint8_t {
   kCopy,
   kConvert,
+  kFloats,  // The same for one slot of f32, whose only factors are a norm's, in f32 too.
   kGather,  // From a copy of its only row, which follows the warps' memory.
+};
+
+// A grouped product for one token, whose blocks take its choices in turn and find their own
+// experts.
+struct OwnRouting {
+  // `Combine`'s y. The blocks that share a run of outputs are then a cluster, whose first adds up.
+  struct Combined {
+    std::uint8_t* data = nullptr;
+    std::int64_t column_bytes = 0;
+    DType dtype = DType::kF32;
+    bool accumulate = false;
+  };
+
+  static constexpr int kMostWarps = 14;
+
+  constexpr int RankOf(unsigned block) const { return static_cast<int>(block % top); }
+  constexpr bool combines() const { return combined.data != nullptr; }
+
+  int top = 0;              // Zero for any other product.
+  int choice_at = 0;        // Of an `OwnChoice`, in shared memory.
+  bool is_settled = false;  // The route's inputs can be read without waiting.
+  bool scatters = false;    // A choice's row of y is its rank, and not its slot.
+  Combined combined = {};
+  RouteArguments route = {};
+};
+
+// With `Combine`, the terms of its sums follow, by output and then by rank.
+struct OwnChoice {
+  Batch batch;
+  float weight;
+  std::uint64_t inbox;
 };
 
 struct FewRowsArguments {
@@ -162,6 +199,7 @@ struct FewRowsArguments {
   Staging staging;
   bool stages_bf16;
   bool is_grouped;
+  bool releases_early = false;
 
   FewRowsMemory memory;
 
@@ -173,7 +211,21 @@ struct FewRowsArguments {
   int turns;
   int busier_warps;
   Product product;
+  OwnRouting own_routing = {};
 };
+
+// Two dense products in one launch. The second's blocks follow the first's.
+struct FewRowsPair {
+  FewRowsArguments first;
+  FewRowsArguments second;
+};
+
+// The format of a second product that a format's kernel can take on. Each pair is a kernel of its
+// own, so these are only the commonest: what GGUF's K_M recipes give v, beside q and k.
+constexpr std::optional<Format> CompanionOf(Format format) {
+  if (format == Format::kQ4_K || format == Format::kQ5_K) return Format::kQ6_K;
+  return std::nullopt;
+}
 
 // The many-rows kernel's shared memory: stages of activations, then stages of weights.
 struct ManyRowsMemory {
@@ -268,9 +320,12 @@ struct PrepareArguments {
   bool keeps_bits;
 };
 
-// Only that of the tile's family is set.
+// Only those of the tile's family are set.
 struct TileKernel {
   Kernel<FewRowsArguments> few_rows = nullptr;
+  // These two are for one slot: with `OwnRouting`, and with the format's companion if it has one.
+  Kernel<FewRowsArguments> routed = nullptr;
+  Kernel<FewRowsPair> few_rows_pair = nullptr;
   Kernel<ManyRowsArguments> many_rows = nullptr;
   Kernel<HopperArguments> hopper = nullptr;
 };

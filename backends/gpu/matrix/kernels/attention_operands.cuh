@@ -8,6 +8,7 @@
 
 #include "backends/gpu/attention_arguments.h"
 #include "backends/gpu/kernels/elements.cuh"
+#include "backends/gpu/matrix/kernels/copies.cuh"
 
 namespace nybble::gpu {
 
@@ -36,6 +37,18 @@ struct HeadQuery {
     scale = arguments.scale * range.inverse;
     NYBBLE_UNROLL
     for (int run = 0; run < kRuns; ++run) runs[run] = ToHalves<Math>(octets[run], range.forward);
+  }
+
+  // The same from aligned halves, which need no scaling. There are `size` of them.
+  NYBBLE_DEVICE HeadQuery(const AttentionArguments& arguments, const void* head, int size)
+      : scale(arguments.scale) {
+    NYBBLE_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      HeldVector vector;
+      vector.LoadOrZero(static_cast<const std::uint16_t*>(head) + ColumnInRun(run),
+                        ColumnInRun(run) < size);
+      runs[run] = {vector.words[0], vector.words[1], vector.words[2], vector.words[3]};
+    }
   }
 
   Vector runs[kRuns];  // Times a power of two that brings them inside f16's range.

@@ -14,7 +14,8 @@ template <typename Math, int kIndex, int kHeadSize = kTensorHeadSizes[kIndex]>
 AttentionKernels::ForHeadSize TensorKernelsAt() {
   return {
       .halves = {&AttendPrompt<Math, kHeadSize, false>, &AttendTensorSpans<Math, kHeadSize, false>},
-      .bytes = {&AttendPrompt<Math, kHeadSize, true>, &AttendTensorSpans<Math, kHeadSize, true>}};
+      .bytes = {&AttendPrompt<Math, kHeadSize, true>, &AttendTensorSpans<Math, kHeadSize, true>},
+      .rotating_spans = &RotateAndAttend<Math, kHeadSize>};
 }
 
 template <typename Math>

@@ -34,9 +34,8 @@ class CodeProduct {
   // A register holds 8 columns of x.
   static constexpr int kGroupRegisters = Groups::kValues / 8;
   static constexpr int kRegisters = kIsSingle ? 4 : Tiles::kDepth / 8;
-  // Longer groups gain too little for the registers, and wider codes wait for memory.
-  static constexpr bool kSharesSums =
-      kIsSingle && kGroupSteps == 1 && Tiles::kLowBits + Tiles::kHighBits <= 4;
+  // Longer groups gain too little for the registers.
+  static constexpr bool kSharesSums = kIsSingle && kGroupSteps == 1;
   // In a plane of two bits, every other group's codes lie higher than the first's.
   static constexpr bool kStepsDiffer = requires { requires Codes::kStepsDiffer; };
   static constexpr std::uint32_t kOnes = PowersOfTwo(0);

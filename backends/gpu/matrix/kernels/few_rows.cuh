@@ -20,14 +20,16 @@
 #include "backends/gpu/matrix/kernels/decoded_product.cuh"
 #include "backends/gpu/matrix/kernels/dot_product.cuh"
 #include "backends/gpu/matrix/kernels/few_rows_sums.cuh"
+#include "backends/gpu/matrix/kernels/one_row_sums.cuh"
 #include "backends/gpu/matrix/kernels/staged_inputs.cuh"
 #include "backends/gpu/matrix/kernels/tile_ring.cuh"
 #include "backends/gpu/matrix/kernels/tile_sums.cuh"
+#include "backends/gpu/matrix/kernels/token_choices.cuh"
 #include "backends/gpu/matrix/tiles.h"
 
 namespace nybble::gpu {
 
-template <typename Tiles, typename Math, int kSlots>
+template <typename Tiles, typename Math, int kSlots, bool kRoutes = false>
 class FewRowsWarp {
   using Multiplier = std::conditional_t<
       Math::kUnit.multiplies_codes, CodeProduct<Tiles, Math, kSlots>,
@@ -35,13 +37,16 @@ class FewRowsWarp {
   using Sums = typename Multiplier::Sums;
   static constexpr int kOwnSlots = Sums::kOwnSlots;
   using Inputs = StagedInputs<Math, Tiles::kDepth, kSlots>;
+  using Totals =
+      std::conditional_t<kSlots == 1, OneRowSums<Math, Inputs, kRoutes>, FewRowsSums<Math, Inputs>>;
+  static constexpr bool kTakesFloats = kSlots == 1 && Math::kUnit.multiplies_codes;
   static constexpr bool kCopiesAhead = Math::kUnit.copies_ahead;
   static constexpr bool kIsWholeWave = Math::kUnit.wave_warps() == 1;
   static constexpr int kBookBytes = FewRowsMemory::BookBytes<Tiles>(Math::kUnit);
   static constexpr bool kCopiesBook = kBookBytes != 0;
   // Only the grouped formats have an order of their own.
-  static constexpr bool kCanGather =
-      Math::kUnit.multiplies_codes && kSlots == 1 && requires { Tiles::kMinFastSpanShift; };
+  static constexpr bool kCanGather = Math::kUnit.multiplies_codes && kSlots == 1 && !kRoutes &&
+                                     requires { Tiles::kMinFastSpanShift; };
 
  public:
   NYBBLE_DEVICE FewRowsWarp(const FewRowsArguments& arguments, std::uint8_t* shared,
@@ -49,6 +54,12 @@ class FewRowsWarp {
       : arguments_(arguments), shared_(shared + kBookBytes), batch_(batch), block_(block) {}
 
   NYBBLE_DEVICE void Run() {
+    bool has_first_inputs = false;
+    if constexpr (kRoutes) {
+      ClearSums();
+      has_first_inputs = !arguments_.own_routing.is_settled;
+      if (!FindOwnBatch()) return;
+    }
     if constexpr (kCopiesBook) RequestBook();
     ColumnInputs order = OrderOf(warp_);
     NYBBLE_ROLLED
@@ -56,7 +67,7 @@ class FewRowsWarp {
       if (!arguments_.is_grouped && stage > 0 && requests_left_ > 0)
         ring_.WaitForFirstTile(stage - 1);
       RequestNextTile(stage);
-      if (stage == 0) sums_.Clear(tiles_per_turn_);
+      if (!kRoutes && stage == 0) ClearSums();
     }
     // Odd lanes have the gate's.
     std::uint32_t magnitude = 0;
@@ -65,15 +76,18 @@ class FewRowsWarp {
           WeightMagnitude((lane_ & gates_) != 0 ? product_.gate : product_.weights, batch_.place);
     }
     inputs_.PrefetchNormWeight(warp_);
+    if (arguments_.releases_early) Math::ReleaseDependents();
     if constexpr (kCopiesBook) {
       ring_.WaitForOtherCopies(0);
       __syncthreads();
     }
     Math::WaitForPrerequisites();
-    if (kCopiesAhead && copies_) inputs_.Request(warp_, arguments_.is_grouped);
+    // A small product ends before the next one could otherwise be ready.
+    if (!kRoutes && requests_left_ <= 0) Math::ReleaseDependents();
+    if (kCopiesAhead && copies_ && !has_first_inputs) inputs_.Request(warp_, arguments_.is_grouped);
     if (gathers_) inputs_.RequestWholeRow(whole_row());
-    LoadSlotScales();
-    sums_.LoadFirstAddend();
+    if (!takes_floats_) LoadSlotScales();
+    sums_.FindOutputs(batch_);
     if (gathers_) {
       ring_.WaitForOtherCopies(0);
       __syncthreads();
@@ -81,7 +95,10 @@ class FewRowsWarp {
     NYBBLE_ROLLED
     for (int tile = warp_; FirstInWave<Math>(tile) < product_.weights.tiles_per_strip;
          tile += warps_) {
-      if (copies_) {
+      if (takes_floats_) {
+        if (!has_first_inputs || tile != warp_)
+          scales_[0] = inputs_.ConvertFloats(tile, tile == warp_);
+      } else if (copies_) {
         if (!kCopiesAhead) inputs_.Request(tile, arguments_.is_grouped);
         ring_.WaitForOtherCopies(tile == warp_ ? 0 : tiles_per_turn_);
       } else if (gathers_) {
@@ -99,6 +116,47 @@ class FewRowsWarp {
 
  private:
   NYBBLE_DEVICE std::uint8_t* whole_row() const { return shared_ + warps_ * memory_.warp_bytes; }
+
+  NYBBLE_DEVICE void ClearSums() const {
+    NYBBLE_ROLLED
+    for (int i = 0; i < tiles_per_turn_; ++i) sums_.OwnOf(i) = {};
+  }
+
+  // Returns whether the block has work. The one after the product's last only stores the routing.
+  // If it must wait, x is the token's, and gets its turn before memory is busy with the weights.
+  NYBBLE_DEVICE bool FindOwnBatch() {
+    const OwnRouting& own = arguments_.own_routing;
+    OwnChoice& choice = ChoiceIn<Math>(own);
+    if constexpr (HasClusters<Math>) {
+      if (own.combines()) typename Math::Inbox(&choice.inbox).Open();
+    }
+    inputs_.PrefetchNormWeight(warp_);
+    if (own.is_settled) {
+      Math::ForgetCachedReads();
+    } else {
+      Math::WaitForPrerequisites();
+    }
+    const bool has_work = block_ < arguments_.blocks;
+    TokenChoices<Math> choices(own.route);
+    if (warp_ == 0) choices.Load();
+    if (!own.is_settled && has_work) {
+      if (takes_floats_) scales_[0] = inputs_.ConvertFloats(warp_, /*is_first=*/true);
+      if (copies_) inputs_.Request(warp_, /*is_grouped=*/true);
+    }
+    if (warp_ == 0) {
+      choices.Choose();
+      if (has_work) choices.Tell(own.RankOf(blockIdx.x), choice);
+      if (!has_work) choices.Store();
+    }
+    if (!has_work) return false;
+    __syncthreads();
+    batch_ = UniformBatch<Math>(choice.batch);
+    inputs_.set_source_row(batch_.first_slot);
+    first_tile_ += batch_.place * product_.weights.expert_bytes;
+    first_gate_tile_ += batch_.place * product_.gate.expert_bytes;
+    if (batch_.count <= 0 && copies_) FinishCopies<Math>();
+    return batch_.count > 0;
+  }
 
   NYBBLE_DEVICE void RequestBook() const {
     const auto& book = spread_book<typename Tiles::BlockFormat>;
@@ -179,7 +237,7 @@ class FewRowsWarp {
 
   const FewRowsArguments& arguments_;
   std::uint8_t* const shared_;
-  const Batch batch_;
+  Batch batch_;
   const int block_;
   const Product& product_ = arguments_.product;
   const FewRowsMemory& memory_ = arguments_.memory;
@@ -188,19 +246,19 @@ class FewRowsWarp {
   const int warp_ = WarpIndex<Math>();
   const int lane_ = LaneIndex();
   std::uint8_t* const own_ = shared_ + warp_ * memory_.warp_bytes;
-  const Inputs inputs_{product_, batch_, own_ + memory_.inputs_at, lane_};
+  Inputs inputs_{product_, batch_, own_ + memory_.inputs_at, lane_};
   typename RingChoice<Math, Tiles::kMaxBytes>::Type ring_{own_, memory_, tile_bytes_};
 
   const int first_strip_ = block_ * arguments_.block_strips + min(block_, arguments_.longer_blocks);
   const int strips_ = arguments_.block_strips + (block_ < arguments_.longer_blocks ? 1 : 0);
   const bool copies_ = arguments_.staging == Staging::kCopy;
+  const bool takes_floats_ = kTakesFloats && arguments_.staging == Staging::kFloats;
   const bool gathers_ = kCanGather && arguments_.staging == Staging::kGather;
   const int gates_ = arguments_.gates;
   const int tiles_per_turn_ = strips_ << gates_;
-  const std::uint8_t* const first_tile_ = product_.weights.Tile(batch_.place, first_strip_, 0);
-  const std::uint8_t* const first_gate_tile_ = product_.gate.Tile(batch_.place, first_strip_, 0);
-  FewRowsSums<Math, Sums, Inputs> sums_{arguments_, batch_,       inputs_, shared_,
-                                        warp_,      first_strip_, strips_};
+  const std::uint8_t* first_tile_ = product_.weights.Tile(batch_.place, first_strip_, 0);
+  const std::uint8_t* first_gate_tile_ = product_.gate.Tile(batch_.place, first_strip_, 0);
+  Totals sums_{arguments_, inputs_, shared_, warp_, first_strip_, strips_};
   float scales_[kOwnSlots] = {};  // What the staged inputs must be multiplied by.
   int next_tile_ = warp_;
   int next_in_turn_ = 0;
@@ -236,6 +294,35 @@ __global__ void __launch_bounds__((kFewRowsThreads<Math, kIndex>),
     FewRowsWarp<Tiles, Math, kSlots>(arguments, Math::SharedMemory(), UniformBatch<Math>(batch),
                                      block)
         .Run();
+  }
+}
+
+// The batch of a dense product of one row.
+NYBBLE_DEVICE Batch OneRow() { return {.expert = 0, .place = 0, .first_slot = 0, .count = 1}; }
+
+// For `OwnRouting`. Its warps start as those of a dense product, and then find their batch.
+template <typename Tiles, typename Math>
+__global__ void __launch_bounds__((kLanes * OwnRouting::kMostWarps), 2)
+    RoutedProduct(const NYBBLE_GRID_CONSTANT FewRowsArguments arguments) {
+  if constexpr (Math::kUnit.FusesSteps()) {
+    const auto block = static_cast<int>(blockIdx.x / arguments.own_routing.top);
+    FewRowsWarp<Tiles, Math, 1, /*kRoutes=*/true>(arguments, Math::SharedMemory(), OneRow(), block)
+        .Run();
+  }
+}
+
+template <typename FirstTiles, typename SecondTiles, typename Math>
+__global__ void __launch_bounds__((kFewRowsThreads<Math, 0>), (kFewRowsResidents<Math, 0>))
+    FewRowsProducts(const NYBBLE_GRID_CONSTANT FewRowsPair pair) {
+  if constexpr (Math::kUnit.FusesSteps()) {
+    const auto block = static_cast<int>(blockIdx.x);
+    if (block < pair.first.blocks) {
+      FewRowsWarp<FirstTiles, Math, 1>(pair.first, Math::SharedMemory(), OneRow(), block).Run();
+    } else {
+      FewRowsWarp<SecondTiles, Math, 1>(pair.second, Math::SharedMemory(), OneRow(),
+                                        block - pair.first.blocks)
+          .Run();
+    }
   }
 }
 

@@ -1,7 +1,6 @@
-// Where a few-rows block's warps keep their sums, and how those become y.
+// Where the warps of a few-rows block with several slots keep their sums, and how those become y.
 //
-// A warp finishes a piece at a time, and each lane one sum of it. A piece is 32 of a strip's sums:
-// two slots' or, of a single slot, four parts each of 8 rows.
+// A warp finishes a piece at a time, and each lane one sum of it. A piece is two slots of a strip.
 
 #ifndef NYBBLE_BACKENDS_GPU_MATRIX_KERNELS_FEW_ROWS_SUMS_CUH_
 #define NYBBLE_BACKENDS_GPU_MATRIX_KERNELS_FEW_ROWS_SUMS_CUH_
@@ -12,21 +11,20 @@
 #include "backends/gpu/kernels/prologue.cuh"
 #include "backends/gpu/kernels/routing.cuh"
 #include "backends/gpu/matrix/kernels/policy.cuh"
+#include "backends/gpu/matrix/kernels/staged_inputs.cuh"
 #include "backends/gpu/matrix/tiles.h"
 
 namespace nybble::gpu {
 
-template <typename Math, typename Sums, typename Inputs>
+template <typename Math, typename Inputs>
 class FewRowsSums {
-  static constexpr bool kIsSingle = Sums::kOwnSlots == 1;
+  using Sums = LaneSums<2>;
   static constexpr int kTileBytes = kLanes * sizeof(Sums);
 
  public:
-  NYBBLE_DEVICE FewRowsSums(const FewRowsArguments& arguments, const Batch& batch,
-                            const Inputs& inputs, std::uint8_t* shared, int warp, int first_strip,
-                            int strips)
+  NYBBLE_DEVICE FewRowsSums(const FewRowsArguments& arguments, const Inputs& inputs,
+                            std::uint8_t* shared, int warp, int first_strip, int strips)
       : arguments_(arguments),
-        batch_(batch),
         inputs_(inputs),
         shared_(shared),
         warp_(warp),
@@ -38,13 +36,9 @@ class FewRowsSums {
     return *reinterpret_cast<Sums*>(shared_ + own_at_ + in_turn * kTileBytes);
   }
 
-  NYBBLE_DEVICE void Clear(int tiles_per_turn) const {
-    NYBBLE_ROLLED
-    for (int i = 0; i < tiles_per_turn; ++i) OwnOf(i) = {};
-  }
-
   // Left to the end, this load would queue behind the next kernel's weights.
-  NYBBLE_DEVICE void LoadFirstAddend() {
+  NYBBLE_DEVICE void FindOutputs(const Batch& batch) {
+    batch_ = batch;
     if (outputs_.accumulate) LoadAddend(FindOutput(warp_));
   }
 
@@ -73,14 +67,13 @@ class FewRowsSums {
 
   // Those of two slots lie together, shuffled so that neither writers nor readers share a bank.
   NYBBLE_DEVICE int FindOwn() const {
-    const int place = kIsSingle ? lane_ : (lane_ & 3) * 8 + ((lane_ >> 2) ^ (lane_ & 3) * 2);
+    const int place = (lane_ & 3) * 8 + ((lane_ >> 2) ^ (lane_ & 3) * 2);
     const int offset = warp_ * memory_.warp_bytes + memory_.sums_at + place * int{sizeof(Sums)};
     return Math::FromLane(offset, lane_);  // Or ptxas works it out again for every tile.
   }
 
   // A strip has a power of two of pieces.
   NYBBLE_DEVICE int PieceShift() const {
-    if (kIsSingle) return 1;
     return (inputs_.count() > 2 ? 1 : 0) + (inputs_.count() > 4 ? 1 : 0);
   }
   // Of this lane's sum, among its strip's.
@@ -91,14 +84,13 @@ class FewRowsSums {
   NYBBLE_DEVICE Output FindOutput(int piece) const {
     const unsigned index = IndexIn(piece);
     const unsigned place = index / Sums::kCount;
-    const unsigned row = kIsSingle ? place / 4 : (place % 8) ^ (place / 8 * 2);
+    const unsigned row = (place % 8) ^ (place / 8 * 2);
     const unsigned in_strip = row + index / Sums::kOwnSlots % 2 * 8;
     const int strip = piece >> PieceShift();
-    Output output = {.slot = kIsSingle ? 0 : static_cast<int>(place / 8 * 2 + index % 2),
+    Output output = {.slot = static_cast<int>(place / 8 * 2 + index % 2),
                      .column = (first_strip_ + strip) * kStripRows + static_cast<int>(in_strip),
                      .address = nullptr};
-    if (strip >= strips_ || output.slot >= inputs_.count() || output.column >= outputs_.columns ||
-        (kIsSingle && place % 4 != 0)) {
+    if (strip >= strips_ || output.slot >= inputs_.count() || output.column >= outputs_.columns) {
       return output;
     }
     const int slot = batch_.first_slot + output.slot;
@@ -130,12 +122,7 @@ class FewRowsSums {
   }
 
   NYBBLE_DEVICE float Total(int in_turn, int piece) const {
-    float total = AddUpWarps(memory_.sums_at + in_turn * kTileBytes + IndexIn(piece) * 4);
-    if constexpr (kIsSingle) {
-      total += Math::FromLaneApart(total, 2);
-      total += Math::FromLaneApart(total, 4);
-    }
-    return total;
+    return AddUpWarps(memory_.sums_at + in_turn * kTileBytes + IndexIn(piece) * 4);
   }
 
   NYBBLE_DEVICE void FinishOutput(int piece, const Output& output) const {
@@ -165,7 +152,7 @@ class FewRowsSums {
   }
 
   const FewRowsArguments& arguments_;
-  const Batch batch_;
+  Batch batch_ = {};
   const Inputs inputs_;
   std::uint8_t* const shared_;
   const int warp_;

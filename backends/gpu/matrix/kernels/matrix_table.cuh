@@ -12,12 +12,18 @@
 
 namespace nybble::gpu {
 
-template <typename Tiles, typename Math, int kIndex>
+template <Format kFormat, typename Math, int kIndex>
 TileKernel TileKernelAt() {
   if constexpr (kTiles[kIndex].family == Family::kFewRows) {
-    return {.few_rows = &FewRowsProduct<Tiles, Math, kIndex>};
+    TileKernel kernel = {.few_rows = &FewRowsProduct<Tiles<kFormat>, Math, kIndex>};
+    if constexpr (kTiles[kIndex].slots == 1 && CompanionOf(kFormat).has_value()) {
+      using Companion = Tiles<CompanionOf(kFormat).value_or(kFormat)>;
+      kernel.few_rows_pair = &FewRowsProducts<Tiles<kFormat>, Companion, Math>;
+    }
+    if constexpr (kTiles[kIndex].slots == 1) kernel.routed = &RoutedProduct<Tiles<kFormat>, Math>;
+    return kernel;
   } else if constexpr (kTiles[kIndex].family == Family::kManyRows) {
-    return {.many_rows = &ManyRowsProduct<Tiles, Math, kIndex>};
+    return {.many_rows = &ManyRowsProduct<Tiles<kFormat>, Math, kIndex>};
   } else {
     return {};
   }
@@ -27,7 +33,7 @@ TileKernel TileKernelAt() {
 template <Format kFormat, typename Math>
 TileKernels MakeTileKernels() {
   return []<int... kIndices>(std::integer_sequence<int, kIndices...> /*indices*/) {
-    return TileKernels{TileKernelAt<Tiles<kFormat>, Math, kIndices>()...};
+    return TileKernels{TileKernelAt<kFormat, Math, kIndices>()...};
   }(std::make_integer_sequence<int, kTiles.size()>());
 }
 

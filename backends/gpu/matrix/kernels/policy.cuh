@@ -20,6 +20,14 @@
 //
 // All the lanes of a wave make these calls together. A policy that copies ahead has `StartCopy`,
 // `StartCopyOrZero`, `StartCachedCopyOrZero`, `CommitCopies` and `WaitForCopies`.
+//
+// One for chips with clusters has an `Inbox`, by which a cluster's blocks store floats in each
+// other's shared memory, once. It is made from 8 bytes at the same place in each block:
+//
+//   Open()                      every thread of the cluster calls it, before the rest
+//   Expect(bytes)               all that this block will be sent; its first thread must call it
+//   Send<n>(block, to, values)  `to` is the same place in this block
+//   Wait()                      for them all. A block that is sent anything must not end before
 
 #ifndef NYBBLE_BACKENDS_GPU_MATRIX_KERNELS_POLICY_CUH_
 #define NYBBLE_BACKENDS_GPU_MATRIX_KERNELS_POLICY_CUH_
@@ -32,6 +40,9 @@
 #include "base/device_code.h"
 
 namespace nybble::gpu {
+
+template <typename Math>
+concept HasClusters = requires { typename Math::Inbox; };
 
 NYBBLE_DEVICE int LaneIndex() { return static_cast<int>(threadIdx.x % kLanes); }
 

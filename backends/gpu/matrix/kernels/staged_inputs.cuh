@@ -22,6 +22,9 @@ namespace nybble::gpu {
 struct RowNotes {
   float scale;    // Of this stretch.
   float squares;  // Of all this warp's stretches.
+  // For a single slot, so that they take no registers.
+  int expert;
+  int y_row;
 };
 
 // What a multiplier is given of them.
@@ -65,6 +68,9 @@ class StagedInputs {
     const int slot = batch.first_slot + index;
     source_row_ = product.slot_scales != nullptr ? slot : gpu::SourceRow(product.routing, slot);
   }
+
+  // For a single slot.
+  NYBBLE_DEVICE void set_source_row(int row) { source_row_ = row; }
 
   NYBBLE_DEVICE const std::uint8_t* rows() const { return rows_; }
   NYBBLE_DEVICE int count() const { return count_; }
@@ -148,8 +154,29 @@ class StagedInputs {
       *Place(pass) = ToHalves<Math>(inputs, range.forward);
       if (lane_ % kRowLanes != 0) continue;
       RowNotes& notes = NotesOf(Slot(pass));
-      notes = {range.inverse, squares + (is_first ? 0 : notes.squares)};
+      notes.scale = range.inverse;
+      notes.squares = squares + (is_first ? 0 : notes.squares);
     }
+  }
+
+  // The same with no branches, for `Staging::kFloats`. It returns the stretch's scale.
+  NYBBLE_DEVICE float ConvertFloats(int tile, bool is_first) const {
+    const auto column = static_cast<unsigned>(Column(tile));
+    const auto* row = static_cast<const float*>(product_.x.data) +
+                      std::int64_t{source_row_} * static_cast<int>(product_.x.row_stride);
+    const auto* weight = static_cast<const float*>(product_.norm_weight.data);
+    const bool exists = Exists(source_row_, tile) && Slot(0) == 0;
+    Octet inputs = {};
+    Octet factors = {1, 1, 1, 1, 1, 1, 1, 1};
+    if (exists) inputs = LoadVectors<Math>(row + column, DType::kF32);
+    if (exists && weight != nullptr) factors = LoadVectors<Math>(weight + column, DType::kF32);
+    const float squares = Math::SumAmongLanes(SumOfSquares(inputs));
+    MultiplyEach(inputs, factors);
+    const auto range = RangeScale::For(
+        Math::LargestAmongLanes(std::bit_cast<std::uint32_t>(LargestMagnitude(inputs))));
+    if (Slot(0) == 0) *Place(0) = ToHalves<Math>(inputs, range.forward);
+    if (lane_ == 0) NotesOf(0).squares = squares + (is_first ? 0 : NotesOf(0).squares);
+    return range.inverse;
   }
 
   // It belongs to the model, and so is probably in no cache.

@@ -40,9 +40,11 @@ class EmulatedVendor final : public SharedVendor<Runtime> {
  public:
   EmulatedVendor(const EmulatedChip& chip, Quirks quirks) : unit_(chip.unit), quirks_(quirks) {
     quirks_.flushes_subnormals |= unit_.flushes_subnormals;
-    UseChip(
-        {.multiprocessors = 4, .shared_bytes_per_multiprocessor = chip.shared_bytes, .unit = unit_},
-        chip.kernels());
+    UseChip({.multiprocessors = 4,
+             .shared_bytes_per_multiprocessor = chip.shared_bytes,
+             .unit = unit_,
+             .has_clusters = chip.has_clusters},
+            chip.kernels());
   }
 
   absl::StatusOr<ThreadState> Enter() override { return ThreadState{}; }
@@ -56,8 +58,12 @@ class EmulatedVendor final : public SharedVendor<Runtime> {
   }
 
   absl::Status LaunchKernel(const KernelCall& call, const Launch& launch, void* stream) override {
-    const Grid grid = {static_cast<unsigned>(launch.blocks), static_cast<unsigned>(launch.threads),
-                       launch.shared_bytes, unit_.wave_lanes, quirks_};
+    const Grid grid = {static_cast<unsigned>(launch.blocks),
+                       static_cast<unsigned>(launch.threads),
+                       launch.shared_bytes,
+                       unit_.wave_lanes,
+                       quirks_,
+                       static_cast<unsigned>(launch.cluster_blocks)};
     const std::vector<std::byte> arguments(call.arguments().begin(), call.arguments().end());
     return Runtime::Queue(AsStream(stream), [=] {
       return RunGrid(grid, [&] { call.CallOnHost(arguments.data()); });

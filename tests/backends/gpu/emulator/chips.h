@@ -25,11 +25,14 @@ struct EmulatedChip {
   MatrixUnit unit;
   int shared_bytes;
   MatrixKernels (*kernels)();
+  bool has_clusters = false;
 };
 
 inline constexpr auto kChips = std::to_array<EmulatedChip>({
     {"turing", kTuring, 64 << 10, KernelsUnder<TuringPolicy>},
     {"ampere", kAmpere, 164 << 10, KernelsUnder<AmperePolicy>},
+    // Without wgmma and the copy engine.
+    {"hopper", kAmpere, 228 << 10, KernelsUnder<AmperePolicy>, /*has_clusters=*/true},
     // Of these it is given only the dot products, which are the same.
     {"rdna2", kRdna2, 64 << 10, KernelsUnder<Rdna3Policy>},
     {"rdna3", kRdna3, 64 << 10, KernelsUnder<Rdna3Policy>},

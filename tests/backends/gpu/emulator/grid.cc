@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <boost/context/fiber.hpp>
 #include <boost/context/pooled_fixedsize_stack.hpp>
+#include <deque>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -17,7 +18,7 @@ namespace {
 
 using Fiber = boost::context::fiber;
 
-enum class Stop { kLanes, kWave, kBlock, kEnd };
+enum class Stop { kLanes, kWave, kBlock, kCluster, kEnd };
 
 // Lanes that have passed a meeting offer to the next while others still read the last.
 struct Meeting {
@@ -34,6 +35,8 @@ Stop stop;
 const char* fault;
 Meeting of_group;
 Meeting of_wave;
+std::vector<Mail> mail;
+std::int64_t grids_run = 0;
 
 void StopAt(Stop where) {
   stop = where;
@@ -82,31 +85,62 @@ Stop RunWave(std::vector<Fiber>& threads, unsigned wave) {
   }
 }
 
-void RunBlock(const std::function<void()>& kernel) {
-  static boost::context::pooled_fixedsize_stack stacks(64 << 10);
-  std::vector<Fiber> threads(place.grid.threads);
-  for (Fiber& thread : threads) {
-    thread = Fiber(std::allocator_arg, stacks, [&](Fiber&& caller) {
-      scheduler = std::move(caller);
-      kernel();
-      stop = Stop::kEnd;
-      return std::move(scheduler);
-    });
-  }
-  constexpr int kGuardBytes = 4096;
-  std::vector<std::uint8_t> shared(place.grid.shared_bytes + kGuardBytes, 0xFF);
-  place.shared_memory = shared.data();
-  const unsigned waves = CeilDiv(place.grid.threads, place.grid.wave_lanes);
-  unsigned waiting = waves;
-  while (waiting != 0 && fault == nullptr) {
-    waiting = 0;
-    for (unsigned i = 0; i < waves && fault == nullptr; ++i) {
-      waiting += RunWave(threads, InTurn(i, waves)) == Stop::kBlock ? 1 : 0;
+class Block {
+ public:
+  Block(unsigned index, const std::function<void()>& kernel) : index_(index) {
+    static boost::context::pooled_fixedsize_stack stacks(64 << 10);
+    for (Fiber& thread : threads_) {
+      thread = Fiber(std::allocator_arg, stacks, [&kernel](Fiber&& caller) {
+        scheduler = std::move(caller);
+        kernel();
+        stop = Stop::kEnd;
+        return std::move(scheduler);
+      });
     }
-    if (waiting % waves != 0) Fault("only part of a block reached a barrier");
   }
-  if (std::count(shared.end() - kGuardBytes, shared.end(), 0xFF) != kGuardBytes)
-    Fault("a block wrote past its shared memory");
+
+  // Until it ends or waits for its cluster. Returns whether it has ended.
+  bool Run() {
+    place.block = index_;
+    place.shared_memory = shared_.data();
+    const unsigned waves = CeilDiv(place.grid.threads, place.grid.wave_lanes);
+    bool has_ended = true;
+    for (unsigned waiting = waves; waiting != 0 && fault == nullptr;) {
+      waiting = 0;
+      for (unsigned i = 0; i < waves && fault == nullptr; ++i) {
+        const Stop where = RunWave(threads_, InTurn(i, waves));
+        waiting += where == Stop::kBlock ? 1 : 0;
+        has_ended &= where != Stop::kCluster;
+      }
+      if (waiting % waves != 0) Fault("only part of a block reached a barrier");
+    }
+    if (std::count(shared_.end() - kGuardBytes, shared_.end(), 0xFF) != kGuardBytes)
+      Fault("a block wrote past its shared memory");
+    return has_ended;
+  }
+
+ private:
+  static constexpr int kGuardBytes = 4096;
+
+  unsigned index_;
+  std::vector<Fiber> threads_ = std::vector<Fiber>(place.grid.threads);
+  std::vector<std::uint8_t> shared_ =
+      std::vector<std::uint8_t>(place.grid.shared_bytes + kGuardBytes, 0xFF);
+};
+
+void RunCluster(unsigned cluster, const std::function<void()>& kernel) {
+  const unsigned size = place.grid.cluster_blocks;
+  mail.assign(size, {});
+  std::deque<Block> blocks;
+  for (unsigned rank = 0; rank < size; ++rank) blocks.emplace_back(cluster * size + rank, kernel);
+  for (bool has_ended = false; !has_ended && fault == nullptr;) {
+    has_ended = true;
+    for (Block& block : blocks) has_ended &= block.Run();
+  }
+  for (const Mail& each : mail) {
+    if (!each.floats.empty() && !each.is_delivered)
+      Fault("a block ended before its inbox was full");
+  }
 }
 
 }  // namespace
@@ -115,17 +149,22 @@ absl::Status RunGrid(const Grid& grid, const std::function<void()>& kernel) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   const bool is_valid = grid.blocks != 0 && grid.threads != 0 && grid.threads <= kMaxThreads &&
-                        grid.threads % kLanes == 0;
+                        grid.threads % kLanes == 0 && grid.blocks % grid.cluster_blocks == 0;
   fault = is_valid ? nullptr : "the grid's size is not valid";
   place.grid = grid;
-  for (unsigned i = 0; i < grid.blocks && fault == nullptr; ++i) {
-    place.block = InTurn(i, grid.blocks);
-    RunBlock(kernel);
-  }
+  ++grids_run;
+  const unsigned clusters = grid.blocks / grid.cluster_blocks;
+  for (unsigned i = 0; i < clusters && fault == nullptr; ++i)
+    RunCluster(InTurn(i, clusters), kernel);
   return fault == nullptr ? absl::OkStatus() : absl::InternalError(fault);
 }
 
+std::int64_t GridsRun() { return grids_run; }
+
 void SyncBlock() { StopAt(Stop::kBlock); }
+
+Mail& MailOf(unsigned rank) { return mail.at(rank); }
+void LetClusterRun() { StopAt(Stop::kCluster); }
 
 void Fault(const char* what) {
   if (fault == nullptr) fault = what;

@@ -5,8 +5,11 @@
 #define NYBBLE_TESTS_BACKENDS_GPU_EMULATOR_GRID_H_
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "backends/gpu/packed_layout.h"
@@ -27,11 +30,14 @@ struct Grid {
   int shared_bytes;
   int wave_lanes;  // With 64, threads also run in the opposite order.
   Quirks quirks;
+  unsigned cluster_blocks = 1;
 };
 
 // One grid runs at a time. It fails if lanes that must meet part ways, if a block writes past its
 // shared memory, or if a thread calls `Fault`.
 absl::Status RunGrid(const Grid& grid, const std::function<void()>& kernel);
+
+std::int64_t GridsRun();
 
 // The rest is for a running thread.
 
@@ -46,6 +52,17 @@ extern Place place;
 
 void SyncBlock();
 void Fault(const char* what);
+
+// What a block of this cluster has been sent: see inbox.h.
+struct Mail {
+  bool is_open = false;
+  bool is_delivered = false;
+  std::size_t expected_bytes = 0;
+  std::vector<std::pair<std::ptrdiff_t, float>> floats;  // By their distance from the inbox.
+};
+Mail& MailOf(unsigned rank);
+// Until each of its other blocks has ended or called this.
+void LetClusterRun();
 
 // These wait for the other lanes of the group, or of the wave, and return what each offered.
 using Offer = std::array<std::uint32_t, 16>;

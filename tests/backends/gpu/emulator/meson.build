@@ -31,6 +31,7 @@ emulator_dep = declare_dependency(link_with: emulator_lib, dependencies: gpu_hos
 emulated_gpu_test = executable(
   'emulated_gpu_test',
   'first_use_test.cc',
+  'fusion_test.cc',
   'main.cc',
   objects: soak_test.extract_objects('soak_test.cc'),
   dependencies: [conformance_dep, emulator_dep],
@@ -59,6 +60,18 @@ foreach chip : ['turing', 'ampere', 'rdna2', 'rdna3', 'rdna4', 'cdna2', 'cdna3']
     kwargs: test_run,
   )
 endforeach
+
+fused_tests = '''
+  ampere/Sequences.Decode* ampere/MultiLinear.* hopper/Sequences.* hopper/Racecheck.Sequences
+  hopper/Attention.* hopper/PagedAttention.* */Launches.OfDecoding ampere/Launches.* hopper/Launches.*
+'''.split()
+test(
+  'emulated-fusion',
+  emulated_gpu_test,
+  args: '--gtest_filter=' + ':'.join(fused_tests),
+  suite: 'gpu',
+  kwargs: test_run,
+)
 
 faulty_plugin = shared_module(
   'nybble-hip',

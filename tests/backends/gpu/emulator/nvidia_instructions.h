@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "backends/gpu/matrix/kernels/nvidia_policy.cuh"
+#include "tests/backends/gpu/emulator/inbox.h"
 
 namespace nybble::gpu::emulator {
 
@@ -132,7 +133,9 @@ struct NvidiaInstructions : EmulatedMath {
 };
 
 struct TuringPolicy : NvidiaPolicy<NvidiaInstructions, /*kIsTuring=*/true> {};
-struct AmperePolicy : NvidiaPolicy<NvidiaInstructions, /*kIsTuring=*/false> {};
+struct AmperePolicy : NvidiaPolicy<NvidiaInstructions, /*kIsTuring=*/false> {
+  using Inbox = EmulatedInbox;  // It is used only on a chip that says it has clusters.
+};
 
 }  // namespace nybble::gpu::emulator
 
