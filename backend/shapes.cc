@@ -189,6 +189,17 @@ absl::StatusOr<bool> Check(const GatedActivation& op) {
   return !op.y.empty();
 }
 
+absl::StatusOr<bool> Check(const ClampedGate& op) {
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"y", op.y}, op.gate.rows, op.gate.columns));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"gate", op.gate}));
+  NYBBLE_RETURN_IF_ERROR(CheckFloats({"up", op.up}, op.y.rows, op.y.columns));
+  for (const auto& [name, value] : {std::pair("limit", op.limit), {"slope", op.slope}}) {
+    if (value > 0 && std::isnormal(value)) continue;
+    return InvalidArgument("%s is %g, and must be positive and finite", name, value);
+  }
+  return !op.y.empty();
+}
+
 absl::StatusOr<bool> Check(const SigmoidGate& op) {
   NYBBLE_RETURN_IF_ERROR(CheckFloats({"y", op.y}, op.x.rows, op.x.columns));
   NYBBLE_RETURN_IF_ERROR(CheckFloats({"x", op.x}));

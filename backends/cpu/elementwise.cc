@@ -28,6 +28,15 @@ class Piece {
   void Multiply(const TensorView& view, std::int64_t row, float scale = 1) {
     kernels_.multiply(values_.values, scale, ReadInto(other_, view, row), count_);
   }
+  template <typename Function>
+  void Change(const Function& change) {
+    std::transform(values_.values, values_.values + count_, values_.values, change);
+  }
+  template <typename Function>
+  void Change(const TensorView& view, std::int64_t row, const Function& change) {
+    std::transform(values_.values, values_.values + count_, ReadInto(other_, view, row),
+                   values_.values, change);
+  }
   void Activate(Activation activation) {
     const int padded = RoundUp(count_, kPanelRows);
     std::fill(values_.values + count_, values_.values + padded, 0.0F);
@@ -137,6 +146,18 @@ void Compute(const GatedActivation& op, const Kernels& kernels, ThreadPool& thre
     piece.Read(op.gate, row);
     piece.Activate(op.activation);
     piece.Multiply(up, row);
+  });
+}
+
+void Compute(const ClampedGate& op, const Kernels& kernels, ThreadPool& threads) {
+  ComputeEach(op.y, kernels, threads, [&](Piece& piece, std::int64_t row) {
+    // SiLU of slope * g is too large by the slope. `min` and `max` keep a NaN that comes first.
+    piece.Read(op.gate, row);
+    piece.Change([&](float gate) { return std::min(gate, op.limit) * op.slope; });
+    piece.Activate(Activation::kSilu);
+    piece.Change(op.up, row, [&, inverse = 1 / op.slope](float value, float up) {
+      return value * inverse * (std::max(std::min(up, op.limit), -op.limit) + 1);
+    });
   });
 }
 

@@ -36,6 +36,7 @@ float InverseRms(const Kernels& kernels, const TensorView& x, std::int64_t row, 
 
 void Compute(const RmsNorm& op, const Kernels& kernels, ThreadPool& threads);
 void Compute(const GatedActivation& op, const Kernels& kernels, ThreadPool& threads);
+void Compute(const ClampedGate& op, const Kernels& kernels, ThreadPool& threads);
 void Compute(const SigmoidGate& op, const Kernels& kernels, ThreadPool& threads);
 void Compute(const Add& op, const Kernels& kernels, ThreadPool& threads);
 void Compute(const Combine& op, const Kernels& kernels, ThreadPool& threads);

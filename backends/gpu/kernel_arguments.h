@@ -143,13 +143,15 @@ struct NormArguments {
   DeferredFaults* faults;
 };
 
-// y = activation(a) * b, or a + b.
+// y = activation(a) * b, or a + b, or with a limit `ClampedGate`.
 struct PairArguments {
   TensorView a;
   TensorView b;
   TensorView y;
   bool adds;
   Activation activation;
+  float limit = 0;
+  float slope = 1;
 };
 
 struct CombineArguments {

@@ -118,6 +118,12 @@ absl::Status RunLayerOperation(KernelLauncher& launcher, const Operation& operat
                     {op->gate_values(), op->up_values(), op->y, /*adds=*/false, op->activation},
                     target.stream);
   }
+  if (const auto* op = operation.As<ClampedGate>()) {
+    return RunPairs(
+        launcher,
+        {op->gate, op->up, op->y, /*adds=*/false, Activation::kSilu, op->limit, op->slope},
+        target.stream);
+  }
   if (const auto* op = operation.As<Add>()) {
     TensorView b = op->b;
     if (b.rows == 1) b = {b.data, b.dtype, op->y.rows, b.columns, 0, b.column_stride};

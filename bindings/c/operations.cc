@@ -185,6 +185,13 @@ class Converter : public Narrower {
         .gate = View(op.gate), .x = View(op.x), .y = View(op.y), .accumulate = op.accumulate != 0};
   }
 
+  ClampedGate Convert(const NybbleClampedGate& op) {
+    ClampedGate gate = {.gate = View(op.gate), .up = View(op.up), .y = View(op.y)};
+    if (op.limit != 0) gate.limit = static_cast<float>(op.limit);
+    if (op.slope != 0) gate.slope = static_cast<float>(op.slope);
+    return gate;
+  }
+
   Sample Convert(const NybbleSample& op) {
     static_assert(sizeof(NybbleSampleSettings) == sizeof(SampleSettings));
     static_assert(sizeof(NybbleLogitEdit) == sizeof(LogitEdit));
@@ -382,6 +389,8 @@ absl::Status WithOperation(const void* operation, Use use) {
       return UseAs<NybbleGatedDeltaRule>(operation, use);
     case NYBBLE_OP_SIGMOID_GATE:
       return UseAs<NybbleSigmoidGate>(operation, use);
+    case NYBBLE_OP_CLAMPED_GATE:
+      return UseAs<NybbleClampedGate>(operation, use);
     case NYBBLE_OP_SAMPLE:
       return UseAs<NybbleSample>(operation, use);
     case NYBBLE_OP_ARG_MAX:

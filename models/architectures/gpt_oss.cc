@@ -1,7 +1,6 @@
 // gpt-oss: attention with sinks, local in every other layer, and experts with a clamped gate.
 
 #include <string>
-#include <vector>
 
 #include "base/status.h"
 #include "models/architectures/architecture.h"
@@ -17,84 +16,44 @@ namespace {
 constexpr double kGateLimit = 7;
 constexpr double kGateSlope = 1.702;
 
-// An expert's hidden values are g * sigmoid(slope * g) * (u + 1), where g is at most the limit and
-// u is within it on both sides. No operation clamps, but ReLU does it:
-//
-//   min(v, limit) = limit - relu(limit - v)        max(v, -limit) = relu(v + limit) - limit
-//
-// The products give relu(limit - v), from a negated norm and bias. SiLU of slope * g is too large
-// by the slope, so u + 1 is divided by that.
-class ClampedGate {
- public:
-  ClampedGate(const Tensors& tensors, const std::vector<float>& norm)
-      : width_(tensors.config().experts.hidden_width),
-        negated_norm_(tensors.NormOf(norm, -1)),
-        gate_bias_(LimitLess(tensors, "ffn_gate_exps.bias")),
-        up_bias_(LimitLess(tensors, "ffn_up_exps.bias")),
-        slopes_(tensors.Constants({-kGateSlope, -1}, width_)),
-        limits_(tensors.Constants({kGateSlope * kGateLimit, 2 * kGateLimit}, width_)),
-        up_slope_(tensors.Constants({1 / kGateSlope}, width_)),
-        up_floor_(tensors.Constants({(1 - kGateLimit) / kGateSlope}, width_)) {}
-
-  TensorView operator()(Flow& flow, const Experts& experts, const Route& route) const {
-    GroupedLinear product = experts.FromTokens(flow, route, negated_norm_);
-    product.activation = Activation::kRelu;
-    const TensorView both = experts.NewSlots(flow, DType::kF32, 2 * width_);
-    const TensorView gate = both.Columns(0, width_);
-    const TensorView up = both.Columns(width_, width_);
-    const auto multiply = [&](const Weights& weights, const TensorView& bias, const TensorView& y) {
-      product.weights = weights;
-      product.bias = bias;
-      product.y = y;
-      flow.Run(product);
-    };
-    multiply(*experts.gate(), *gate_bias_, gate);
-    multiply(experts.up(), *up_bias_, up);
-    flow.Scale(both, *slopes_);
-    flow.Shift(both, *limits_);  // Now they are slope * g, and min(u, limit) + limit.
-    flow.Scale(up, *up_slope_, Activation::kRelu);
-    flow.Shift(up, *up_floor_);
-    const TensorView hidden = flow.New(flow.hidden_type(), both.rows, width_);
-    flow.Run(GatedActivation{.gate = both, .y = hidden});
-    return hidden;
-  }
-
- private:
-  static const TensorView* LimitLess(const Tensors& tensors, const std::string& name) {
-    const ExpertsConfig& experts = tensors.config().experts;
-    std::vector<float> bias = tensors.Floats(name, experts.hidden_width, experts.held().count);
-    for (float& value : bias) value = static_cast<float>(kGateLimit - value);
-    return tensors.Upload(bias, experts.held().count);
-  }
-
-  std::int64_t width_;
-  Norm negated_norm_;
-  const TensorView* gate_bias_;
-  const TensorView* up_bias_;
-  const TensorView* slopes_;
-  const TensorView* limits_;
-  const TensorView* up_slope_;
-  const TensorView* up_floor_;
-};
-
 Flow::Branch GptOssExperts(const Tensors& tensors) {
   const Config& config = tensors.config();
   const std::int64_t held = config.experts.held().count;
-  const std::vector<float> norm_weight = tensors.Floats("post_attention_norm.weight", config.width);
-  const Norm norm = tensors.NormOf(norm_weight);
+  const std::int64_t width = config.experts.hidden_width;
+  const Norm norm = tensors.LoadNorm("post_attention_norm");
   const Experts experts(tensors);
   if (experts.gate() == nullptr)
     tensors.loader().Fail(Unimplemented("its experts' gate and up are joined"));
-  const ClampedGate gate(tensors, norm_weight);
   const TensorView* router_bias =
       tensors.Has("ffn_gate_inp.bias")
           ? tensors.Upload(tensors.Floats("ffn_gate_inp.bias", config.experts.count))
           : nullptr;
-  const TensorView* down_bias =
-      tensors.Upload(tensors.Floats("ffn_down_exps.bias", config.width, held), held);
+  const auto load_biases = [&](const std::string& name, std::int64_t columns) {
+    return tensors.Upload(tensors.Floats(name + "_exps.bias", columns, held), held);
+  };
+  const TensorView* gate_bias = load_biases("ffn_gate", width);
+  const TensorView* up_bias = load_biases("ffn_up", width);
+  const TensorView* down_bias = load_biases("ffn_down", config.width);
   return [=](Flow& flow, const TensorView& y) {
+    const TensorView gate = experts.NewSlots(flow, flow.hidden_type(), width);
+    const TensorView up = experts.NewSlots(flow, flow.hidden_type(), width);
     const Route route = experts.Choose(flow, norm, router_bias);
-    experts.Finish(flow, route, gate(flow, experts, route), y, down_bias);
+    const auto multiply = [&](const Weights& weights, const TensorView& bias,
+                              const TensorView& to) {
+      GroupedLinear product = experts.FromTokens(flow, route, norm);
+      product.weights = weights;
+      product.bias = bias;
+      product.y = to;
+      flow.Run(product);
+    };
+    multiply(*experts.gate(), *gate_bias, gate);
+    multiply(experts.up(), *up_bias, up);
+    flow.Run(ClampedGate{.gate = gate,
+                         .up = up,
+                         .y = gate,
+                         .limit = kGateLimit,
+                         .slope = static_cast<float>(kGateSlope)});
+    experts.Finish(flow, route, gate, y, down_bias);
   };
 }
 

@@ -1,4 +1,4 @@
-// `RmsNorm`, `GatedActivation` and `Add`.
+// `RmsNorm`, `GatedActivation`, `ClampedGate` and `Add`.
 
 #include <algorithm>
 #include <array>
@@ -268,6 +268,47 @@ CONFORMANCE_TEST(GatedActivation, FarFromZero) {
       ExpectRows(y, [&](std::int64_t /*row*/) { return Gate(activation, gates, ones); });
     }
   }
+}
+
+std::vector<double> Clamped(const ClampedGate& op, std::span<const float> gates,
+                            std::span<const float> ups) {
+  std::vector<double> y(ups.size());
+  for (std::size_t i = 0; i < y.size(); ++i) {
+    const double gate = gates[i] > op.limit ? op.limit : gates[i];
+    const double up = std::abs(ups[i]) > op.limit ? std::copysign(op.limit, ups[i]) : ups[i];
+    y[i] = gate / (1 + std::exp(-op.slope * gate)) * (up + 1);
+  }
+  return y;
+}
+
+CONFORMANCE_TEST(ClampedGate, AnyWidthTypeAndLayout) {
+  const auto check = [&](std::span<const Storage> of, int columns) {
+    const RandomRows gate(harness, of[0], 3, columns, {.seed = 1});
+    const RandomRows up(harness, of[1], 3, columns, {.seed = 2});
+    Tensor y(harness, of[2].dtype, 3, columns, of[2].layout);
+    const ClampedGate op = {gate.view(), up.view(), y.view(), /*limit=*/0.6F, /*slope=*/2.5F};
+    Must(harness.stream().Run(op));
+    ExpectRows(y, [&](std::int64_t row) { return Clamped(op, gate.Row(row), up.Row(row)); });
+  };
+  for (const int columns : kWidths) check(std::vector<Storage>(3), columns);
+  ForEachStorage(2, [&](std::span<const Storage> of) { check(of, 24); });
+}
+
+CONFORMANCE_TEST(ClampedGate, InPlaceAndFarFromZero) {
+  Tensor gate(harness, DType::kF32, 1, 8), up(harness, DType::kF32, 1, 8);
+  const std::vector<float> gates =
+      gate.Write(std::vector<float>{INFINITY, 1e30F, 7, -1e4F, -8, 2, NAN, 1});
+  const std::vector<float> ups =
+      up.Write(std::vector<float>{1, -INFINITY, 1e30F, 3, -9, -1, 1, NAN});
+  const ClampedGate op = {.gate = gate.view(), .up = up.view(), .y = gate.view()};
+  Must(harness.stream().Run(op));
+  ExpectRows(gate, [&](std::int64_t /*row*/) { return Clamped(op, gates, ups); });
+  std::vector<ClampedGate> calls(4, op);
+  calls[0].limit = 0;
+  calls[1].slope = NAN;
+  calls[2].up.columns = 7;
+  calls[3].y = up.view().Columns(1, 7);
+  ExpectRefused(harness, calls);
 }
 
 CONFORMANCE_TEST(GatedActivation, WrongCallsAreRefusedAndNoRowsIsANoOp) {

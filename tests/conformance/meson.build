@@ -62,7 +62,7 @@ soak_test = executable(
 )
 # Experts, norms, activations, attention and the layers made of them are also the suite `ops`.
 ops_groups = '*/Experts.*:*/Fusions.*:*/MultiLinear.*:*/Route.*:*/SortByExpert.*:*/Combine.*'
-ops_groups += ':*/RmsNorm.*:*/GatedActivation.*:*/Add.*:*/Layers.*'
+ops_groups += ':*/RmsNorm.*:*/GatedActivation.*:*/ClampedGate.*:*/Add.*:*/Layers.*'
 ops_groups += ':*/Rope.*:*/Attention.*:*/PagedAttention.*:*/ArgMax.*:*/Sample.*'
 ops_groups += ':*/CausalConvolution.*:*/GatedDeltaRule.*:*/SigmoidGate.*:*/Sequences.*'
 foreach backend : ['cpu', 'mock', 'cuda', 'hip']

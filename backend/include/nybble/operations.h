@@ -46,6 +46,7 @@ enum class OperationKind : std::uint8_t {
   kCausalConvolution,
   kGatedDeltaRule,
   kSigmoidGate,
+  kClampedGate,
 };
 
 enum class Precision : std::uint8_t {
@@ -313,6 +314,29 @@ inline constexpr auto kTable<GatedActivation> = Table{
     Member("up", &GatedActivation::up, Role::kElementwise),
     Member("y", &GatedActivation::y, Role::kWritten),
     Member("activation", &GatedActivation::activation),
+};
+
+// gpt-oss's gate, element by element and in f32: y = g * sigmoid(slope * g) * (u + 1), where g is
+// the gate, lowered to `limit`, and u is `up`, brought within `limit` of zero. A NaN stays one. y
+// may be the identical view of either.
+struct ClampedGate {
+  static constexpr OperationKind kKind = OperationKind::kClampedGate;
+
+  TensorView gate = {};  // [M, N]
+  TensorView up = {};    // [M, N]
+  TensorView y = {};     // [M, N]
+  // Both are positive and finite.
+  float limit = 7;
+  float slope = 1.702F;
+};
+template <>
+inline constexpr auto kTable<ClampedGate> = Table{
+    "ClampedGate",
+    Member("gate", &ClampedGate::gate, Role::kElementwise),
+    Member("up", &ClampedGate::up, Role::kElementwise),
+    Member("y", &ClampedGate::y, Role::kWritten),
+    Member("limit", &ClampedGate::limit),
+    Member("slope", &ClampedGate::slope),
 };
 
 // y = sigmoid(gate) * x, element by element and in f32. y may be the identical view of either.
@@ -797,7 +821,7 @@ using AllOperations =
     std::tuple<Linear, GroupedLinear, Gemm, Dequantize, Copy, Fill, Upload, Download, HostFunction,
                MultiLinear, Route, SortByExpert, Combine, RmsNorm, GatedActivation, Add, Rope,
                Attention, ArgMax, PagedAttention, Sample, CausalConvolution, GatedDeltaRule,
-               SigmoidGate>;
+               SigmoidGate, ClampedGate>;
 
 }  // namespace nybble
 

@@ -93,6 +93,15 @@ template <typename Math>
 NYBBLE_DEVICE Octet Merge(const PairArguments& arguments, Octet a, const Octet& b) {
   if (arguments.adds) {
     AddEach(a, b);
+  } else if (const float limit = arguments.limit; limit != 0) {
+    NYBBLE_UNROLL
+    for (int i = 0; i < Octet::kSize; ++i) {
+      // Comparisons keep a NaN, as fminf would not. SiLU of slope * g is too large by the slope.
+      const float gate = a.values[i] > limit ? limit : a.values[i];
+      const float up = fabsf(b.values[i]) > limit ? copysignf(limit, b.values[i]) : b.values[i];
+      a.values[i] = Activate<Math>(Activation::kSilu, gate * arguments.slope) *
+                    __fdividef(up + 1, arguments.slope);
+    }
   } else {
     ActivateEach<Math>(arguments.activation, a);
     MultiplyEach(a, b);

@@ -252,6 +252,17 @@ class GatedDeltaRule(Operation):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ClampedGate(Operation):
+    """y = g * sigmoid(slope * g) * (u + 1), with g = min(gate, limit), and u = up within limit."""
+
+    gate: Tensor
+    up: Tensor
+    y: Tensor
+    limit: float = 7.0
+    slope: float = 1.702
+
+
+@dataclass(frozen=True, kw_only=True)
 class SigmoidGate(Operation):
     """y = sigmoid(gate) * x. A gate of one column scales whole rows."""
 

@@ -195,6 +195,10 @@ TEST_F(CApiOnMock, RunsADeltaNet) {
   ASSERT_OK(Run(NybbleSigmoidGate{sizeof(NybbleSigmoidGate), NYBBLE_OP_SIGMOID_GATE, zero, y, y}));
   EXPECT_THAT(Download(y),
               ::testing::Each(::testing::FloatNear(0.707107F, 1e-5F)));  // 8 / 2 / sqrt(8) / 2
+  ASSERT_OK(
+      Run(NybbleClampedGate{sizeof(NybbleClampedGate), NYBBLE_OP_CLAMPED_GATE, y, y, y, 0.5}));
+  EXPECT_THAT(Download(y),
+              ::testing::Each(::testing::FloatNear(0.525583F, 1e-5F)));  // 0.75 * sigmoid(0.851)
 }
 
 TEST_F(CApiOnMock, AnEarlierReleasesStructTakesTheDefaults) {

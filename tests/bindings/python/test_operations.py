@@ -114,6 +114,8 @@ def test_the_steps_between_products(backend, result):
     on_a, on_b, y = backend.upload(a), backend.upload(b), backend.empty(a.shape)
     assert_close(result(ops.Add(a=on_a, b=on_b, y=y), y), a + b)
     assert_close(result(ops.GatedActivation(gate=on_a, up=on_b, y=y), y), silu(a) * b)
+    clamped = ops.ClampedGate(gate=on_a, up=on_b, y=y, limit=0.5, slope=1)
+    assert_close(result(clamped, y), silu(a.clip(max=0.5)) * (b.clip(-0.5, 0.5) + 1))
     norm = ops.RmsNorm(x=on_a, weight=backend.upload(weight), y=y, residual=on_b)
     assert_close(result(norm, y), normalized(a + b, weight, 1e-5))
     assert_close(backend.download(on_b), a + b)

@@ -324,6 +324,7 @@ enum {
   NYBBLE_OP_CAUSAL_CONVOLUTION = 22,
   NYBBLE_OP_GATED_DELTA_RULE = 23,
   NYBBLE_OP_SIGMOID_GATE = 24,
+  NYBBLE_OP_CLAMPED_GATE = 25,
 };
 
 typedef int64_t NybbleBool;
@@ -586,6 +587,17 @@ typedef struct NybbleSigmoidGate {
   NybbleTensor y;
   NybbleBool accumulate;
 } NybbleSigmoidGate;
+
+// y = g * sigmoid(slope * g) * (u + 1), where g and u are gate and up within the limit.
+typedef struct NybbleClampedGate {
+  size_t struct_size;
+  NybbleOperationKind kind;
+  NybbleTensor gate;
+  NybbleTensor up;
+  NybbleTensor y;
+  double limit;  // Zero means 7.
+  double slope;  // Zero means 1.702.
+} NybbleClampedGate;
 
 // These two are rows of tensors, so they have no size and no defaults. A field that is not used
 // takes the value in its comment.

@@ -47,7 +47,7 @@ matrix_tests = '''
 other_tests = '''
   Dequantize.* Packing.* Graphs.* Soak.* Rope.* ArgMax.* Sample.* RmsNorm.* GatedActivation.* Add.* Gemm.*
   Copy.* Fill.* Route.TiesAndExtremes Route.EveryTypeAndLayout SortByExpert.* Combine.*
-  CausalConvolution.* GatedDeltaRule.* SigmoidGate.*
+  CausalConvolution.* GatedDeltaRule.* SigmoidGate.* ClampedGate.*
 '''.split()
 foreach chip : ['turing', 'ampere', 'rdna2', 'rdna3', 'rdna4', 'cdna2', 'cdna3']
   # The rest have no policy, so one chip of each width of wave runs them.
