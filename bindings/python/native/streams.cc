@@ -106,8 +106,12 @@ class Runner {
 
   Stream& stream() { return stream_; }
 
-  // `allocate` is a function of the size of the scratch, which returns its owner and its address.
-  void LendScratch(nb::callable allocate) { allocate_ = std::move(allocate); }
+  // `allocate` takes the size of some scratch and gives its address, which `release` takes once the
+  // work is queued.
+  void LendScratch(nb::callable allocate, nb::callable release) {
+    allocate_ = std::move(allocate);
+    release_ = std::move(release);
+  }
 
   void Submit(const std::string& name, const nb::dict& members, bool only_reserves) {
     const auto submit_operation = [&](const Operation& operation) {
@@ -133,19 +137,32 @@ class Runner {
       const nb::gil_scoped_release released;
       return Check(stream_.Run(operation));
     }
-    // Asking costs a second validation, and a model's layers mostly need scratch or do not.
-    if (!needed_scratch_) {
-      const absl::Status status = RunWith(operation, {});
-      if (status.ok() || Check(backend_.ScratchBytes(operation)) == 0) return Check(status);
+    Check(RunWithLentScratch(operation, Check(backend_.ScratchBytes(operation))));
+  }
+
+  // Asking for the size of the scratch costs a second validation. A model's products have the same
+  // rows, so this first tries the most that any of those needed.
+  void RunProduct(const Linear& product) {
+    if (!allocate_.is_valid()) return Run(product);
+    if (product.x.rows == product_rows_) {
+      const std::int64_t bytes = product_scratch_bytes_;
+      const absl::Status status = RunWithLentScratch(product, bytes);
+      if (status.ok() || Check(backend_.ScratchBytes(product)) <= bytes) return Check(status);
     }
-    const std::int64_t bytes = Check(backend_.ScratchBytes(operation));
-    needed_scratch_ = bytes != 0;
-    if (bytes == 0) return Check(RunWith(operation, {}));
-    const nb::object lent = allocate_(bytes);
-    Check(RunWith(operation, SpanAt(nb::cast<Address>(lent[1]), bytes)));
+    product_scratch_bytes_ = Check(backend_.ScratchBytes(product));
+    product_rows_ = product.x.rows;
+    Check(RunWithLentScratch(product, product_scratch_bytes_));
   }
 
  private:
+  absl::Status RunWithLentScratch(const Operation& operation, std::int64_t bytes) {
+    if (bytes == 0) return RunWith(operation, {});
+    const nb::object address = allocate_(bytes);
+    const absl::Status status = RunWith(operation, SpanAt(nb::cast<Address>(address), bytes));
+    release_(address);
+    return status;
+  }
+
   absl::Status RunWith(const Operation& operation, std::span<std::byte> scratch) {
     const nb::gil_scoped_release released;
     return stream_.Run(operation, scratch);
@@ -165,21 +182,23 @@ class Runner {
   std::vector<Buffer> workspaces_;
   Stream stream_;
   nb::callable allocate_;
-  bool needed_scratch_ = false;  // By the last operation.
+  nb::callable release_;
+  std::int64_t product_rows_ = 0;
+  std::int64_t product_scratch_bytes_ = 0;
 };
 
 // Every eager call of the PyTorch layer comes this way, which needs no dict.
 void RunLinear(Runner& runner, const Weights& weights, const ViewTuple& x, const ViewTuple& y,
                const std::optional<ViewTuple>& bias, std::uint8_t activation, bool accumulate,
                bool high_precision, bool batch_invariant) {
-  runner.Run(Linear{.weights = weights,
-                    .x = View(x),
-                    .y = View(y),
-                    .bias = bias ? std::optional(View(*bias)) : std::nullopt,
-                    .activation = static_cast<Activation>(activation),
-                    .accumulate = accumulate,
-                    .precision = high_precision ? Precision::kHigh : Precision::kDefault,
-                    .batch_invariant = batch_invariant});
+  runner.RunProduct({.weights = weights,
+                     .x = View(x),
+                     .y = View(y),
+                     .bias = bias ? std::optional(View(*bias)) : std::nullopt,
+                     .activation = static_cast<Activation>(activation),
+                     .accumulate = accumulate,
+                     .precision = high_precision ? Precision::kHigh : Precision::kDefault,
+                     .batch_invariant = batch_invariant});
 }
 
 }  // namespace

@@ -119,6 +119,18 @@ def test_weights_and_scratch_come_from_torchs_allocator():
     assert len(sizes) == 2 and min(sizes) >= x.numel()  # y, and the rounded rows of x.
 
 
+def test_scratch_fits_each_call_and_goes_back(device):
+    sources = [weights(inputs=inputs) for inputs in (256, 2048)]
+    layers = [Linear(each, device=device) for each in sources]
+    before = torch.cuda.memory_allocated()
+    for rows, which in [(64, 0), (64, 1), (64, 0), (1, 1), (300, 1), (300, 0)]:
+        x = torch.randn(rows, sources[which].info.inputs, device=device)
+        assert_matches(layers[which](x), x, sources[which])
+    del x
+    assert torch.cuda.memory_allocated() == before
+    assert not nybble.torch._runtime._device_of(layers[0].packed)._scratch
+
+
 def test_a_freed_layer_leaves_nothing_behind():
     borrowed = nybble.torch._runtime._borrowed
     gc.collect()

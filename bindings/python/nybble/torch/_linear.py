@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from nybble._backend import is_high
 from nybble._errors import InvalidArgumentError
@@ -15,20 +16,13 @@ from nybble.torch import _ops, _runtime
 from nybble.torch._layer import Layer
 from nybble.torch._packed import Device
 
+# Each eager call uses these, and looking them up in torch would cost more than calling them.
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+_is_compiling = torch.compiler.is_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_are_transforms_active = torch._C._are_functorch_transforms_active
 # Later releases of torch are dropping `torch.jit.trace`.
 _jit_tracing_state = getattr(torch._C, "_get_tracing_state", lambda: None)
-
-
-def _needs_operator(x: torch.Tensor) -> bool:
-    """Whether anything watches or transforms this call. If not, it skips torch's dispatcher."""
-    return bool(
-        type(x) is not torch.Tensor
-        or x.is_meta
-        or x.is_neg()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or _jit_tracing_state()
-    )
 
 
 class Linear(Layer, torch.nn.Linear):
@@ -44,7 +38,7 @@ class Linear(Layer, torch.nn.Linear):
     def __init__(
         self,
         source: WeightsSource,
-        bias: torch.Tensor | None = None,
+        bias: Tensor | None = None,
         *,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -76,18 +70,28 @@ class Linear(Layer, torch.nn.Linear):
         self._high_precision = is_high(settings["precision"])
         self._batch_invariant = bool(settings["batch_invariant"])
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if torch._C._is_any_autocast_enabled() and not x.is_meta:
+    def forward(self, x: Tensor) -> Tensor:
+        if _is_any_autocast_enabled() and not x.is_meta:
             if torch.is_autocast_enabled(x.device.type):
                 x = x.to(torch.get_autocast_dtype(x.device.type))
         # Module.__getattr__ is slow. A bias that is parametrized has left the parameters.
-        packed = self._buffers["packed"]
-        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias
+        packed, parameters = self._buffers["packed"], self._parameters
+        bias = parameters["bias"] if "bias" in parameters else self.bias
         needs_gradients = (
             x.requires_grad or (bias is not None and bias.requires_grad)
         ) and torch.is_grad_enabled()
-        run: Callable[..., torch.Tensor] = _runtime.linear
-        if needs_gradients or torch.compiler.is_compiling() or _needs_operator(x):
+        run: Callable[..., Tensor] = _runtime.linear
+        # Only a call that something watches or transforms goes through torch's dispatcher.
+        if (
+            needs_gradients
+            or _is_compiling()
+            or type(x) is not Tensor
+            or x.is_meta
+            or x.is_neg()
+            or _dispatch_modes()
+            or _are_transforms_active()
+            or _jit_tracing_state()
+        ):
             run = _ops.linear
         # The CPU's default rounds x to 8 bits, and a backward pass magnifies that error.
         high_precision = self._high_precision or (needs_gradients and x.is_cpu)

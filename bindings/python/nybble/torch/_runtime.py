@@ -23,7 +23,12 @@ from nybble._weights import WeightsInfo, WeightsSource, to_native
 
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 # How torch's compiled code allocates on the current GPU, in two thirds of the usual time.
-_empty_on_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+_empty_on_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+# A torch without GPUs lacks these. Each takes a fraction of the time of its public counterpart.
+_current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
+_current_handle: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+_allocate_on_gpu: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", None)
+_release_on_gpu: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", None)
 
 
 def describe(info: WeightsInfo) -> str:
@@ -76,36 +81,38 @@ class _Device:
             raise InvalidArgumentError("the weights are on meta, and so have no values")
         else:
             raise UnimplementedError(f"Nybble has no backend for {device}")
-        self._quick_empty = _empty_on_gpu if self.is_gpu else None
-        self._index = device.index
-        self._streams: dict[int | None, _core.Stream] = {}
-
-    def empty(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
-    ) -> torch.Tensor:
-        if self._quick_empty and torch._C._cuda_getDevice() == self._index:
-            return self._quick_empty(shape, strides, dtype)
-        return torch.empty(shape, dtype=dtype, device=self.device)
-
-    def allocate(self, nbytes: int) -> tuple[torch.Tensor, int]:
-        """A tensor, and an aligned address in it that `nbytes` follow."""
-        memory = self.empty((nbytes + _core.alignment,), (1,), torch.uint8)
-        address = memory.data_ptr()
-        return memory, address + -address % _core.alignment
+        self.index = device.index
+        self.streams: dict[int | None, _core.Stream] = {}  # By torch's handle.
+        self._scratch: dict[int, torch.Tensor] = {}  # What is lent on the CPU, by address.
 
     def aligned_tensor(self, nbytes: int) -> torch.Tensor:
-        memory, address = self.allocate(nbytes)
-        return memory.narrow(0, address - memory.data_ptr(), nbytes).detach()
+        memory = torch.empty(nbytes + _core.alignment, dtype=torch.uint8, device=self.device)
+        return memory.narrow(0, -memory.data_ptr() % _core.alignment, nbytes).detach()
 
     def current_stream(self) -> _core.Stream:
-        handle = torch._C._cuda_getCurrentRawStream(self._index) if self.is_gpu else None
-        stream = self._streams.get(handle)
-        if stream is None:
-            stream = self._streams[handle] = _core.Stream(self.backend, handle)
-            # Freed as soon as its work is queued, which torch's allocator makes safe on one stream.
-            stream.lend_scratch(self.allocate)
-            if self.is_gpu:
-                stream.never_destroy()  # That would wait on torch's stream, which may be gone.
+        handle = _current_handle(self.index) if self.is_gpu else None
+        return self.streams.get(handle) or self.streams.setdefault(handle, self._adopt(handle))
+
+    def _adopt(self, handle: int | None) -> _core.Stream:
+        """Scratch is released once its work is queued, which torch makes safe on one stream."""
+        stream, index = _core.Stream(self.backend, handle), self.index
+
+        def allocate_on_cpu(nbytes: int) -> int:
+            memory = torch.empty(nbytes + _core.alignment, dtype=torch.uint8, device=self.device)
+            address: int = memory.data_ptr() + -memory.data_ptr() % _core.alignment
+            self._scratch[address] = memory
+            return address
+
+        def allocate_on_gpu(nbytes: int) -> Any:
+            if _current_gpu() == index:
+                return _allocate_on_gpu(nbytes, handle)
+            return torch.cuda.caching_allocator_alloc(nbytes, index, handle)
+
+        if self.is_gpu:
+            stream.lend_scratch(allocate_on_gpu, _release_on_gpu)
+            stream.never_destroy()  # That would wait on torch's stream, which may be gone.
+        else:
+            stream.lend_scratch(allocate_on_cpu, self._scratch.pop)
         return stream
 
     def synchronize(self) -> None:
@@ -213,8 +220,12 @@ def linear(
             raise InvalidArgumentError(f"bias has the shape {tuple(bias.shape)}, not one axis")
         bias_dtype = _dtype_of("bias", bias, device)
         added = (bias.data_ptr(), bias_dtype, 1, bias.numel(), 0, bias.stride(0))
-    y = device.empty(shape, strides, x_dtype)
-    device.current_stream().linear(
+    if device.is_gpu and _current_gpu() == device.index:
+        y: torch.Tensor = _empty_on_gpu(shape, strides, x_dtype)
+        stream = device.streams.get(_current_handle(device.index)) or device.current_stream()
+    else:
+        y, stream = x.new_empty(shape), device.current_stream()
+    stream.linear(
         weights,
         (x.data_ptr(), dtype, rows, inputs, row_stride, column_stride),
         (y.data_ptr(), dtype, rows, outputs, outputs, 1),
