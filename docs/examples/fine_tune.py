@@ -15,7 +15,9 @@ model = nybble.torch.from_pretrained(path)
 model = get_peft_model(model, LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
 
 ids = tokenizer("A nybble is half of a byte.")["input_ids"]
-arguments = TrainingArguments(folder, max_steps=40, learning_rate=3e-3, save_strategy="no")
+arguments = TrainingArguments(
+    folder, max_steps=40, learning_rate=3e-3, logging_steps=10, save_strategy="no"
+)
 Trainer(model, arguments, train_dataset=[{"input_ids": ids, "labels": ids}]).train()
 model.save_pretrained(folder)
 tokenizer.save_pretrained(folder)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import weights
+from support import GGUF_FORMATS, weights
 
 import nybble
 from nybble.torch import Embedding, Experts, Linear
@@ -34,6 +34,12 @@ def test_an_embedding_gives_the_decoded_rows(device, source):
         assert torch.equal(layer(each), F.embedding(each, w))
     assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(ids), w[ids])
     assert torch.equal(copy.deepcopy(layer.bfloat16())(ids), w[ids].bfloat16())
+
+
+def test_an_embedding_takes_every_format(device):
+    ids = torch.tensor([47, 0, 25, 25], device=device)
+    for source in (weights(format, inputs=2304) for format in GGUF_FORMATS.split()):
+        assert torch.equal(Embedding(source, device=device)(ids), dense(source, device)[ids])
 
 
 @pytest.mark.parametrize("bad", [-1, 48, 2**32])

@@ -254,9 +254,9 @@ FOLDERS = {
 
 @pytest.mark.parametrize("method", ["gptq", "act-order", "awq"])
 @pytest.mark.parametrize("model_type", FOLDERS)
-def test_gptq_and_awq_give_the_logits_of_their_values(tmp_path, model_type, method):
+def test_gptq_and_awq_give_the_logits_of_their_values(tmp_path, model_type, method, device):
     expected = write_grouped(tmp_path, tiny(model_type, **FOLDERS[model_type]), method)
-    model = from_pretrained(tmp_path, precision="high")
+    model = from_pretrained(tmp_path, precision="high", device_map=device)
     assert matrices_in_floats(model) <= {"embed_tokens", "lm_head", "gate"}
     assert_same_logits(model, expected)
 
@@ -270,9 +270,9 @@ def test_compressed_tensors_gives_transformers_logits(tmp_path, model_type):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_moe", "gemma2"])
-def test_fp8_gives_transformers_logits(tmp_path, model_type):
+def test_fp8_gives_transformers_logits(tmp_path, model_type, device):
     write_fp8(tmp_path, tiny(model_type, **FOLDERS[model_type]))
-    model = from_pretrained(tmp_path, precision="high")
+    model = from_pretrained(tmp_path, precision="high", device_map=device)
     assert matrices_in_floats(model) <= {"embed_tokens", "lm_head", "gate"}
     decoding = transformers.FineGrainedFP8Config(dequantize=True)
     assert_same_logits(
@@ -280,11 +280,11 @@ def test_fp8_gives_transformers_logits(tmp_path, model_type):
     )
 
 
-def test_mxfp4_experts_give_transformers_logits(tmp_path):
+def test_mxfp4_experts_give_transformers_logits(tmp_path, device):
     # As in the published models, the last matrix is square, so its shape hides a transposition.
     original = tiny("gpt_oss", num_local_experts=4, head_dim=16, intermediate_size=64)
     write_mxfp4_experts(tmp_path, original)
-    model = from_pretrained(tmp_path, precision="high")
+    model = from_pretrained(tmp_path, precision="high", device_map=device)
     assert isinstance(model.model.layers[0].mlp.experts, Experts)
     decoding = transformers.Mxfp4Config(dequantize=True)
     expected = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=decoding)
@@ -349,6 +349,20 @@ def test_a_whole_model_compiles_and_copies(tmp_path, architecture):
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(logits(compiled), logits(model))
     assert torch.equal(logits(copy.deepcopy(model)), logits(model))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3moe"])
+def test_generating_through_cuda_graphs_gives_the_eager_tokens(tmp_path, architecture, gpu):
+    model_type, settings, keys, _ = ARCHITECTURES[architecture]
+    original = tiny(model_type, num_hidden_layers=1, **settings)
+    path = write_gguf(tmp_path / "m.gguf", architecture, original, keys)
+    model, options = from_pretrained(path, device_map=gpu), {"max_new_tokens": 8}
+    expected = model.generate(IDS.to(gpu), **options)
+    torch.compiler.reset()
+    options["compile_config"] = transformers.CompileConfig(fullgraph=True)
+    for _ in range(2):
+        found = model.generate(IDS.to(gpu), cache_implementation="static", **options)
+        assert torch.equal(found, expected)
 
 
 @pytest.mark.parametrize("tied", [False, True])

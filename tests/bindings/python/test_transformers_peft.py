@@ -1,5 +1,8 @@
 """peft and `Trainer` through their public calls, against the same calls on the decoded model."""
 
+import re
+import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +34,12 @@ def path(tmp_path_factory):
     return write_gguf(tmp_path_factory.mktemp("qwen2") / "m.gguf", "qwen2", model)
 
 
+def trainable_in_floats(path):
+    decoded = decoded_by_transformers(path)
+    decoded.hf_quantizer.remove_quantization_config(decoded)  # Or else `Trainer` refuses it.
+    return decoded
+
+
 def train(model, folder, **settings):
     torch.manual_seed(1)
     settings = {"target_modules": "all-linear", "task_type": "CAUSAL_LM"} | settings
@@ -41,7 +50,7 @@ def train(model, folder, **settings):
         learning_rate=2e-2,
         logging_steps=1,
         activation_checkpointing=True,
-        use_cpu=True,
+        use_cpu=model.device.type == "cpu",
         disable_tqdm=True,
     )
     rows = [{"input_ids": each, "labels": each} for each in IDS]
@@ -60,9 +69,7 @@ def train(model, folder, **settings):
     ],
 )
 def test_an_adapter_trains_saves_loads_and_merges(tmp_path, path, settings):
-    decoded = decoded_by_transformers(path)
-    decoded.hf_quantizer.remove_quantization_config(decoded)  # Or else `Trainer` refuses it.
-    expected, expected_losses = train(decoded, tmp_path, **settings)
+    expected, expected_losses = train(trainable_in_floats(path), tmp_path, **settings)
     model, losses = train(from_pretrained(path, precision="high"), tmp_path, **settings)
     assert losses[-1] < 0.9 * losses[0]
     assert losses == pytest.approx(expected_losses, rel=1e-3)
@@ -83,6 +90,15 @@ def test_an_adapter_trains_saves_loads_and_merges(tmp_path, path, settings):
     assert_same_logits(again, model, 0.05)
 
 
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_an_adapter_trains_and_merges_on_a_gpu(tmp_path, path, use_dora, gpu):
+    _, expected = train(trainable_in_floats(path).to(gpu), tmp_path, use_dora=use_dora)
+    model, losses = train(from_pretrained(path, device_map=gpu), tmp_path, use_dora=use_dora)
+    assert losses == pytest.approx(expected, rel=1e-2)
+    before = logits(model)
+    assert (logits(model.merge_and_unload()) - before).norm() < 1e-2 * before.norm()
+
+
 def test_adapters_that_save_the_embedding_with_them(tmp_path, path):
     config = peft.LoraConfig(target_modules=["embed_tokens", "lm_head"], init_lora_weights=False)
     model = peft.get_peft_model(from_pretrained(path), config)
@@ -100,10 +116,8 @@ def test_adapters_that_save_the_embedding_with_them(tmp_path, path):
     ],
 )
 def test_an_adapter_of_a_tied_embedding_reaches_the_head(tmp_path, path, settings):
-    decoded = decoded_by_transformers(path)
-    decoded.hf_quantizer.remove_quantization_config(decoded)
     settings = {"target_modules": ["q_proj"]} | settings
-    expected, expected_losses = train(decoded, tmp_path, **settings)
+    expected, expected_losses = train(trainable_in_floats(path), tmp_path, **settings)
     model, losses = train(from_pretrained(path, precision="high"), tmp_path, **settings)
     assert losses == pytest.approx(expected_losses, rel=1e-3)
     for each in (expected, model):
@@ -149,15 +163,33 @@ def test_a_swapped_model_takes_and_sheds_an_adapter(path):
     assert matrices_in_floats(model) == {"embed_tokens"}
 
 
-def test_the_manuals_example_and_reloading_in_another_process(tmp_path):
-    example = DOCS / "examples" / "fine_tune.py"
-    assert f"```python\n{example.read_text()}```" in (DOCS / "transformers.md").read_text()
-    path = write_gguf(tmp_path / "m.gguf", "llama", tiny("llama"))
-    command = [sys.executable, example, path, tmp_path / "adapter"]
-    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+def output_of(*arguments):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
-    model = peft.PeftModel.from_pretrained(from_pretrained(path), tmp_path / "adapter")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "adapter")
+
+def logged_losses(printed):
+    return [float(each) for each in re.findall(r"'loss': '?([\d.e-]+)", printed)]
+
+
+def test_the_manuals_example_from_training_to_serving(tmp_path, monkeypatch, capsys):
+    example, manual = DOCS / "examples" / "fine_tune.py", (DOCS / "transformers.md").read_text()
+    assert f"```python\n{example.read_text()}```" in manual
+    path, adapter = write_gguf(tmp_path / "m.gguf", "llama", tiny("llama")), tmp_path / "adapter"
+    printed = output_of(example, path, adapter)
+    text, losses = printed.splitlines()[-1], logged_losses(printed)
+    assert text.startswith("A nybble is ") and losses[-1] < 0.8 * losses[0]
+
+    model = peft.PeftModel.from_pretrained(from_pretrained(path), adapter)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(adapter)
     ids = model.generate(**tokenizer("A nybble", return_tensors="pt"), max_new_tokens=8)
-    assert printed.splitlines()[-1] == tokenizer.decode(ids[0])
-    assert tokenizer.decode(ids[0]).startswith("A nybble is ")
+    assert tokenizer.decode(ids[0]) == text
+
+    command = shlex.split(re.search(r"^nybble generate .*", manual, re.MULTILINE)[0])
+    files = {"MODEL.gguf": path, "ADAPTER_FOLDER": adapter}
+    assert output_of("-m", *(files.get(each, each) for each in command)) == text + "\n"
+
+    monkeypatch.setattr("nybble.torch.from_pretrained", trainable_in_floats)
+    monkeypatch.setattr("sys.argv", ["", str(path), str(tmp_path / "in-floats")])
+    runpy.run_path(example)
+    assert losses == pytest.approx(logged_losses(capsys.readouterr().out), rel=1e-2)

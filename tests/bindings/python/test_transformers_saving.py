@@ -63,6 +63,15 @@ def test_a_model_comes_back_bit_for_bit(tmp_path, load):
         assert other.generation_config.max_new_tokens == 7
 
 
+@pytest.mark.parametrize("load", [tied_from_gguf, experts_in_parts, transposed_experts])
+def test_a_model_that_was_on_a_gpu_comes_back_bit_for_bit(tmp_path, load, gpu):
+    model = load(tmp_path)
+    on_cpu = logits(model)
+    model.to(gpu).save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(from_pretrained(tmp_path / "saved")), on_cpu)
+    assert torch.equal(logits(from_pretrained(tmp_path / "saved", device_map=gpu)), logits(model))
+
+
 def test_a_model_from_replace_linears_comes_back_with_its_tied_head(tmp_path):
     model = tiny("llama", tie_word_embeddings=True)
     head = {"output.weight": model.lm_head.weight.numpy()}

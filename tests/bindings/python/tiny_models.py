@@ -88,6 +88,7 @@ def write_gguf(path, architecture, model, keys=(), extra=(), formats=(), shard_t
 def add_vocabulary(writer):
     letters = [chr(code) for code in range(33, 33 + VOCABULARY - 6)]
     writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(["<pad>", "<s>", "</s>", "Ġ", "Ċ", "Ġa", *letters])
     writer.add_token_types([3] * 3 + [1] * (VOCABULARY - 3))
     writer.add_token_merges(["Ġ a", "Ġ a"])
