@@ -10,6 +10,7 @@ import nybble.testing
 
 pytest.register_assert_rewrite("chat_models", "support", "tiny_models")
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["USE_HUB_KERNELS"] = "NO"  # On a GPU, transformers would download kernels.
 
 
 @pytest.fixture(scope="session")

@@ -162,6 +162,21 @@ def test_work_that_needs_gradients_takes_high_precision():
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_an_eager_gradient_is_batched_traced_and_kept_from_autocast():
+    source, x = weights(), torch.randn(256, requires_grad=True)
+    y, w = Linear(source)(x), dense(source)
+
+    def gradient(of_y, **options):
+        return torch.autograd.grad(y, x, of_y, retain_graph=True, **options)[0]
+
+    torch.testing.assert_close(gradient(torch.eye(48), is_grads_batched=True), w)
+    traced = make_fx(lambda of_y: gradient(of_y))(torch.zeros(48))
+    assert "nybble.linear_backward" in traced.code
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(gradient(torch.eye(48)[5]), w[5])
+
+
 def test_second_derivatives():
     source, x = weights(), torch.randn(256)
     layer, w = Linear(source, precision="high"), dense(source)

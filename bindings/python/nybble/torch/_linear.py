@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from nybble._backend import is_high
 from nybble._errors import InvalidArgumentError
@@ -16,13 +15,7 @@ from nybble.torch import _ops, _runtime
 from nybble.torch._layer import Layer
 from nybble.torch._packed import Device
 
-# Each eager call uses these, and looking them up in torch would cost more than calling them.
-_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-_is_compiling = torch.compiler.is_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_are_transforms_active = torch._C._are_functorch_transforms_active
-# Later releases of torch are dropping `torch.jit.trace`.
-_jit_tracing_state = getattr(torch._C, "_get_tracing_state", lambda: None)
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled  # Saves each call looking it up.
 
 
 class Linear(Layer, torch.nn.Linear):
@@ -38,7 +31,7 @@ class Linear(Layer, torch.nn.Linear):
     def __init__(
         self,
         source: WeightsSource,
-        bias: Tensor | None = None,
+        bias: torch.Tensor | None = None,
         *,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -70,7 +63,7 @@ class Linear(Layer, torch.nn.Linear):
         self._high_precision = is_high(settings["precision"])
         self._batch_invariant = bool(settings["batch_invariant"])
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         if _is_any_autocast_enabled() and not x.is_meta:
             if torch.is_autocast_enabled(x.device.type):
                 x = x.to(torch.get_autocast_dtype(x.device.type))
@@ -80,19 +73,11 @@ class Linear(Layer, torch.nn.Linear):
         needs_gradients = (
             x.requires_grad or (bias is not None and bias.requires_grad)
         ) and torch.is_grad_enabled()
-        run: Callable[..., Tensor] = _runtime.linear
-        # Only a call that something watches or transforms goes through torch's dispatcher.
-        if (
-            needs_gradients
-            or _is_compiling()
-            or type(x) is not Tensor
-            or x.is_meta
-            or x.is_neg()
-            or _dispatch_modes()
-            or _are_transforms_active()
-            or _jit_tracing_state()
-        ):
+        run: Callable[..., torch.Tensor] = _runtime.linear
+        if _ops.needs_operator(x):
             run = _ops.linear
+        elif needs_gradients:
+            run = _ops.EagerLinear.apply
         # The CPU's default rounds x to 8 bits, and a backward pass magnifies that error.
         high_precision = self._high_precision or (needs_gradients and x.is_cpu)
         return run(x, packed, self._description, bias, high_precision, self._batch_invariant)

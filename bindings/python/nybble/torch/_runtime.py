@@ -276,3 +276,9 @@ def dequantize(
     values = packed.new_empty((count if ids is None else ids.numel(), info.inputs), dtype=dtype)
     run("Dequantize", packed, weights=borrowed.weights, y=values, rows=rows)
     return values
+
+
+def linear_backward(gradient: torch.Tensor, packed: torch.Tensor, description: str) -> torch.Tensor:
+    weights = dequantize(packed, description, gradient.dtype)
+    with torch._C._DisableAutocast():
+        return (gradient @ weights).contiguous()
