@@ -229,5 +229,10 @@ def test_the_python_examples(tmp_path):
 
 def test_the_benchmark_for_torch_runs(tmp_path):
     script = ROOT / "tools" / "bench" / "torch_bench.py"
-    lines = run([sys.executable, script, "--shrink=8", "--rows", "1", "3"], tmp_path).splitlines()
-    assert [line.split()[0] for line in lines if line] == ["rows", "1", "3"] * 2
+    sizes = ["--shrink=16", "--layers=1", "--tokens=4", "--new-tokens=2", "--rows", "1", "3"]
+    parts = ["--format=Q8_0", "--parts", "products", "host", "backward", "generate", "lora"]
+    lines = run([sys.executable, script, *sizes, *parts], tmp_path).splitlines()
+    assert [line.split()[0] for line in lines if line] == [
+        *["rows", "1", "3"] * 2,
+        *["rows", "1", "4", "16", "generate:", "lora:"],
+    ]
