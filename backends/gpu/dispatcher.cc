@@ -126,9 +126,11 @@ absl::Status Dispatcher::RunDequantize(const Dequantize& op, const Target& targe
                                          .rows = Ids(op.rows),
                                          .faults = target.faults,
                                          .y = op.y};
+  // Where the rows fill the chip, a thread takes more of its row for the cost of finding it.
+  const bool fills_chip = op.y.rows >= std::int64_t{16} * vendor_.multiprocessors();
   return LaunchLooping(
       vendor_, {vendor_.format_kernels(op.weights.info().format).dequantize, arguments},
-      {.blocks = CeilDiv(op.y.rows * CeilDiv(op.y.columns, 8), kBlockThreads)}, target.stream);
+      {.blocks = op.y.rows, .threads = fills_chip ? 2 * kLanes : kBlockThreads}, target.stream);
 }
 
 absl::Status Dispatcher::RunCopy(const Copy& op, void* stream) const {

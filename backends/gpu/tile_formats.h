@@ -160,10 +160,13 @@ struct BlockTiles {
     return Block::OffsetOf(BlockScales(scales, row, column), GroupOf(column));
   }
 
-  static constexpr float Value(const PackedMatrix& /*matrix*/, const std::uint8_t* scales, int row,
-                               int column, std::uint32_t code) {
-    return ScaleOf(scales, row, column) * static_cast<float>(Block::Level(static_cast<int>(code))) +
-           OffsetOf(scales, row, column);
+  // A function from a code to its weight, for the group of that column.
+  static constexpr auto DecoderOf(const PackedMatrix& /*matrix*/, const std::uint8_t* scales,
+                                  int row, int column) {
+    return [scale = ScaleOf(scales, row, column),
+            offset = OffsetOf(scales, row, column)](std::uint32_t code) {
+      return scale * static_cast<float>(Block::Level(static_cast<int>(code))) + offset;
+    };
   }
   static constexpr float Magnitude(const PackedMatrix& /*matrix*/, const std::uint8_t* scales,
                                    int row, int column, std::uint32_t /*code*/) {
@@ -234,11 +237,12 @@ struct GroupedTiles {
     return ReadGroupScale(grouping, kBits, scales + entry * SizeOf(grouping.scale_type),
                           scales + ZerosAt(matrix) + entry * ZeroBytes(grouping));
   }
-  static constexpr float Value(const PackedMatrix& matrix, const std::uint8_t* scales, int row,
-                               int column, std::uint32_t code) {
-    const GroupScale group = ScaleOf(matrix, scales, row, column);
-    if (kKind == CodeKind::kFloat) return E4M3ToFloat(code) * group.scale;
-    return group.Value(static_cast<int>(code));
+  static constexpr auto DecoderOf(const PackedMatrix& matrix, const std::uint8_t* scales, int row,
+                                  int column) {
+    return [group = ScaleOf(matrix, scales, row, column)](std::uint32_t code) {
+      if (kKind == CodeKind::kFloat) return E4M3ToFloat(code) * group.scale;
+      return group.Value(static_cast<int>(code));
+    };
   }
   static constexpr float Magnitude(const PackedMatrix& matrix, const std::uint8_t* scales, int row,
                                    int column, std::uint32_t /*code*/) {
@@ -279,15 +283,18 @@ struct DenseTiles {
     return SourceNibble::Constant(0);
   }
 
-  static constexpr float Value(const PackedMatrix& /*matrix*/, const std::uint8_t* /*scales*/,
-                               int /*row*/, int /*column*/, std::uint32_t code) {
+  static constexpr float Value(std::uint32_t code) {
     if (kType == DType::kF16) return F16ToFloat(static_cast<std::uint16_t>(code));
     return std::bit_cast<float>(code << (32 - kLowBits));
   }
-  static constexpr float Magnitude(const PackedMatrix& matrix, const std::uint8_t* scales, int row,
-                                   int column, std::uint32_t code) {
+  static constexpr auto DecoderOf(const PackedMatrix& /*matrix*/, const std::uint8_t* /*scales*/,
+                                  int /*row*/, int /*column*/) {
+    return [](std::uint32_t code) { return Value(code); };
+  }
+  static constexpr float Magnitude(const PackedMatrix& /*matrix*/, const std::uint8_t* /*scales*/,
+                                   int /*row*/, int /*column*/, std::uint32_t code) {
     if (kType == DType::kF16) return kUnscaledMagnitude;
-    return FiniteBound(Value(matrix, scales, row, column, code), 1, 0);
+    return FiniteBound(Value(code), 1, 0);
   }
 };
 
@@ -324,9 +331,8 @@ struct TileFormat : Family {
     return code;
   }
 
-  // The exact weight.
-  static NYBBLE_DEVICE float Weight(const PackedMatrix& matrix, const std::uint8_t* tile,
-                                    LaneValue value) {
+  // With a codebook, the entry's level too.
+  static NYBBLE_DEVICE std::uint32_t WholeCode(const std::uint8_t* tile, LaneValue value) {
     std::uint32_t code = Code(tile, value);
     if constexpr (kHasCodebook) {
       using Indices = typename Family::BlockFormat::Low;
@@ -334,7 +340,14 @@ struct TileFormat : Family {
       code |= Indices::Code(kStoredBook<typename Indices::Book>.entries, index,
                             value.column() % Indices::Book::kEntryValues);
     }
-    return Family::Value(matrix, tile + kScalesAt, value.row(), value.column(), code);
+    return code;
+  }
+
+  // The exact weight.
+  static NYBBLE_DEVICE float Weight(const PackedMatrix& matrix, const std::uint8_t* tile,
+                                    LaneValue value) {
+    const auto decode = Family::DecoderOf(matrix, tile + kScalesAt, value.row(), value.column());
+    return decode(WholeCode(tile, value));
   }
 };
 

@@ -41,39 +41,53 @@ __global__ void __launch_bounds__(kBlockThreads, 2) PackTiles(const PackArgument
     atomicMax(reinterpret_cast<std::uint32_t*>(arguments.expert), block_magnitude);
 }
 
-// A thread decodes eight neighbouring columns of one row.
+// The exact weights of a tile's row, from a column that is a multiple of eight, as every group is.
+template <typename Tiles>
+NYBBLE_DEVICE Octet DecodeOctet(const PackedMatrix& weights, const std::uint8_t* tile, int row,
+                                int column) {
+  const auto decode = Tiles::DecoderOf(weights, tile + Tiles::kScalesAt, row, column);
+  const LaneValue first = LaneValue::At(row, column);
+  Octet octet = {};
+  NYBBLE_UNROLL
+  for (int i = 0; i < Octet::kSize; ++i) {
+    octet.values[i] = decode(Tiles::WholeCode(tile, {first.lane + i / 2, first.index | i % 2}));
+  }
+  return octet;
+}
+
+// A block decodes a row at a time. A thread's octets lie at the same place in each of its tiles.
 template <typename Tiles, typename Math>
 __global__ void __launch_bounds__(kBlockThreads, 3)
     DequantizeRows(const DequantizeArguments arguments) {
+  static_assert(kLanes * Octet::kSize % Tiles::kDepth == 0);
   const PackedMatrix& weights = arguments.weights;
-  const std::int64_t columns = weights.info.columns();
-  const std::int64_t octets = CeilDiv(columns, Octet::kSize);
-  for (std::int64_t index = std::int64_t{blockIdx.x} * kBlockThreads + threadIdx.x;
-       index < arguments.y.rows * octets; index += std::int64_t{gridDim.x} * kBlockThreads) {
-    const std::int64_t y_row = index / octets;
-    const int first = static_cast<int>(index % octets) * Octet::kSize;
+  const auto columns = static_cast<unsigned>(weights.info.columns());
+  const auto outputs = static_cast<unsigned>(weights.info.outputs);
+  const int in_tile = threadIdx.x * Octet::kSize % Tiles::kDepth;
+  NYBBLE_ROLLED
+  for (std::int64_t y_row = blockIdx.x; y_row < arguments.y.rows; y_row += gridDim.x) {
     const int id = arguments.rows != nullptr ? arguments.rows[y_row] : static_cast<int>(y_row);
     if (id < 0 || id >= weights.info.rows()) {
       arguments.faults->bad_id = 1;
       continue;
     }
-    const auto outputs = static_cast<int>(weights.info.outputs);
-    const int row = id % outputs;
-    const std::uint8_t* tile = weights.Tile(id / outputs, row / kStripRows, first / Tiles::kDepth);
-    Octet values = {};
-    ChangeEach(values, [&](int i, float /*value*/) {
-      return Tiles::Weight(weights, tile,
-                           LaneValue::At(row % kStripRows, first % Tiles::kDepth + i));
-    });
-    if (arguments.input_order == nullptr) {
-      StoreOctet<Math>(arguments.y, y_row, first, values);
-      continue;
+    const unsigned row = id % outputs;
+    const std::uint8_t* strip = weights.Tile(id / outputs, row / kStripRows, 0);
+    NYBBLE_ROLLED
+    for (unsigned first = threadIdx.x * Octet::kSize; first < columns;
+         first += blockDim.x * Octet::kSize) {
+      const std::uint8_t* tile = strip + std::int64_t{first / Tiles::kDepth} * weights.tile_bytes;
+      Octet values = DecodeOctet<Tiles>(weights, tile, row % kStripRows, in_tile);
+      if (arguments.input_order == nullptr) {
+        StoreOctet<Math>(arguments.y, y_row, first, values);
+        continue;
+      }
+      ChangeEach(values, [&](int i, float value) {
+        const int input = first + i < columns ? arguments.input_order[first + i] : -1;
+        if (input >= 0) Math::Store(arguments.y.Address(y_row, input), arguments.y.dtype, value);
+        return value;
+      });
     }
-    ChangeEach(values, [&](int i, float value) {
-      const int input = first + i < columns ? arguments.input_order[first + i] : -1;
-      if (input >= 0) Math::Store(arguments.y.Address(y_row, input), arguments.y.dtype, value);
-      return value;
-    });
   }
 }
 
