@@ -16,13 +16,19 @@ namespace {
 
 class MemberWalker final : public nlohmann::json::json_sax_t {
  public:
-  explicit MemberWalker(const JsonVisitor& visit) : visit_(visit) {}
+  MemberWalker(const JsonVisitor& visit, const NullVisitor& visit_null)
+      : visit_(visit), visit_null_(visit_null) {}
 
   const absl::Status& status() const { return status_; }
 
   bool null() override {
-    if (IsInArray()) ++arrays_.back().count;
-    return IsInObject();
+    if (!IsInObject()) return false;
+    if (IsInArray()) {
+      ++arrays_.back().count;
+    } else if (visit_null_) {
+      status_ = visit_null_(path_);
+    }
+    return status_.ok();
   }
   bool boolean(bool value) override { return Take({value}); }
   bool number_integer(std::int64_t value) override { return Take({value}); }
@@ -111,6 +117,7 @@ class MemberWalker final : public nlohmann::json::json_sax_t {
   }
 
   const JsonVisitor& visit_;
+  const NullVisitor& visit_null_;
   absl::Status status_;
   std::vector<std::string> path_;
   std::vector<OpenArray> arrays_;  // Outermost first.
@@ -137,14 +144,16 @@ std::string QuoteNonFiniteNumbers(std::string_view text) {
 
 }  // namespace
 
-absl::Status VisitJson(std::string_view text, const JsonVisitor& visit) {
-  MemberWalker walker(visit);
+absl::Status VisitJson(std::string_view text, const JsonVisitor& visit,
+                       const NullVisitor& visit_null) {
+  MemberWalker walker(visit, visit_null);
   nlohmann::json::sax_parse(text, &walker, nlohmann::json::input_format_t::json, /*strict=*/true,
                             /*ignore_comments=*/true);
   return walker.status();
 }
 
-absl::Status VisitJsonFile(const std::string& path, const JsonVisitor& visit) {
+absl::Status VisitJsonFile(const std::string& path, const JsonVisitor& visit,
+                           const NullVisitor& visit_null) {
   NYBBLE_ASSIGN_OR_RETURN(const auto file, InputFile::Open(path));
   NYBBLE_RETURN_IF_ERROR(ExpectSignature(*file, Signature::kJson));
   if (file->size() > kMaxJsonBytes) {
@@ -152,27 +161,43 @@ absl::Status VisitJsonFile(const std::string& path, const JsonVisitor& visit) {
         absl::StrFormat("%d bytes pass the limit of 256 MiB for JSON", file->size()));
   }
   NYBBLE_ASSIGN_OR_RETURN(const std::string text, file->ReadText(0, file->size()));
-  return WithContext(Printable(path), VisitJson(QuoteNonFiniteNumbers(text), visit));
+  return WithContext(Printable(path), VisitJson(QuoteNonFiniteNumbers(text), visit, visit_null));
 }
 
-absl::StatusOr<Metadata::Entries> ReadJsonEntries(const std::string& path) {
+absl::StatusOr<Metadata::Entries> ReadJsonEntries(const std::string& path,
+                                                  std::vector<std::string>* null_keys) {
   Metadata::Entries entries;
+  std::int64_t nulls = 0;
   std::int64_t key_bytes = 0;  // A long name repeats in the key of everything under it.
-  const auto add = [&](std::span<const std::string> names, MetadataValue* value) {
-    if (value == nullptr) return absl::OkStatus();
+  const auto key_of = [&](std::span<const std::string> names) {
     std::string key = absl::StrJoin(names, ".");
     key_bytes += std::ssize(key);
-    entries.insert_or_assign(std::move(key), std::move(*value));
-    if (std::ssize(entries) <= kMaxKeys && key_bytes <= kMaxJsonBytes) return absl::OkStatus();
+    return key;
+  };
+  const auto check_limits = [&] {
+    if (std::ssize(entries) + nulls <= kMaxKeys && key_bytes <= kMaxJsonBytes)
+      return absl::OkStatus();
     return DataLoss("its keys pass the limit of %d, or of 256 MiB", kMaxKeys);
   };
-  NYBBLE_RETURN_IF_ERROR(VisitJsonFile(path, add));
+  const auto add = [&](std::span<const std::string> names, MetadataValue* value) {
+    if (value != nullptr) entries.insert_or_assign(key_of(names), std::move(*value));
+    return check_limits();
+  };
+  const auto add_null = [&](std::span<const std::string> names) {
+    if (null_keys == nullptr) return absl::OkStatus();
+    entries.erase(null_keys->emplace_back(key_of(names)));  // Of two members, the later holds.
+    ++nulls;
+    return check_limits();
+  };
+  NYBBLE_RETURN_IF_ERROR(VisitJsonFile(path, add, add_null));
   return entries;
 }
 
-absl::StatusOr<Metadata> ReadJsonMetadata(std::string_view path) {
+absl::StatusOr<Metadata> ReadJsonMetadata(std::string_view path,
+                                          std::vector<std::string>* null_keys) {
   return CatchOutOfMemory([&]() -> absl::StatusOr<Metadata> {
-    NYBBLE_ASSIGN_OR_RETURN(Metadata::Entries entries, ReadJsonEntries(std::string(path)));
+    NYBBLE_ASSIGN_OR_RETURN(Metadata::Entries entries,
+                            ReadJsonEntries(std::string(path), null_keys));
     return Metadata(std::move(entries));
   });
 }

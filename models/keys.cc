@@ -34,8 +34,11 @@ struct NumberLister {
 
 }  // namespace
 
-Keys::Keys(const Metadata& metadata, std::string prefix)
-    : state_(std::make_shared<State>(State{&metadata})), prefix_(std::move(prefix)) {}
+Keys::Keys(const Metadata& metadata, std::string prefix, std::vector<std::string> null_keys)
+    : state_(std::make_shared<State>(State{&metadata, std::move(null_keys)})),
+      prefix_(std::move(prefix)) {
+  std::ranges::sort(state_->null_keys);
+}
 
 Keys Keys::Within(std::string_view name) const {
   Keys inner = *this;
@@ -68,6 +71,11 @@ bool Keys::HasAny() const {
   const Metadata::Entries& entries = state_->stored->entries();
   const auto first = entries.lower_bound(prefix_);
   return first != entries.end() && first->first.starts_with(prefix_);
+}
+
+bool Keys::IsNull(std::string_view name) const {
+  const std::string key = WholeKey(name);
+  return std::ranges::binary_search(state_->null_keys, key) && !state_->stored->Has(key);
 }
 
 const std::string& Keys::Take(std::string_view name) {
@@ -154,6 +162,12 @@ void Keys::Assume(std::string_view name, MetadataValue value) {
   Metadata::Entries assumed = state_->assumed.entries();
   assumed.insert_or_assign(WholeKey(name), std::move(value));
   state_->assumed = Metadata(std::move(assumed));
+}
+
+void Keys::AssumeSizes(std::initializer_list<std::pair<std::string_view, std::int64_t>> sizes) {
+  for (const auto& [name, size] : sizes) {
+    if (!IsNull(name)) Assume(name, {size});
+  }
 }
 
 void Keys::Require(std::string_view name, double value) {

@@ -3,11 +3,13 @@
 
 #include <cstdint>
 #include <functional>
+#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -21,8 +23,8 @@ namespace nybble::models {
 // of reads needs a check. It remembers the keys that were asked for, so that none goes unheeded.
 class Keys {
  public:
-  // The metadata must outlive it.
-  Keys(const Metadata& metadata, std::string prefix);
+  // The metadata must outlive it. `null_keys` are as `ReadJsonMetadata` gives them.
+  Keys(const Metadata& metadata, std::string prefix, std::vector<std::string> null_keys = {});
 
   // The keys under `name`. They share this object's status.
   Keys Within(std::string_view name) const;
@@ -32,6 +34,8 @@ class Keys {
   std::vector<std::string> Names() const;
   bool Has(std::string_view name) const;
   bool HasAny() const;
+  // Every read takes such a key for a missing one.
+  bool IsNull(std::string_view name) const;
   std::string WholeKey(std::string_view name) const { return prefix_ + std::string(name); }
 
   // It fits an int, so that the product of two cannot overflow.
@@ -51,6 +55,8 @@ class Keys {
 
   // Gives a key the value that it has where a file leaves it out.
   void Assume(std::string_view name, MetadataValue value);
+  // The same, but a key that is null gets none. transformers then works it out, or does without.
+  void AssumeSizes(std::initializer_list<std::pair<std::string_view, std::int64_t>> sizes);
   // For a key that cannot change the result.
   void Ignore(std::string_view name) { Take(name); }
   // For a key that is built for one value only. It may be missing, or that value for each layer.
@@ -66,6 +72,7 @@ class Keys {
  private:
   struct State {
     const Metadata* stored;
+    std::vector<std::string> null_keys;  // Sorted.
     Metadata assumed = {};
     std::set<std::string, std::less<>> taken = {};
     absl::Status status = {};

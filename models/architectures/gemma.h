@@ -4,8 +4,7 @@
 #define NYBBLE_MODELS_ARCHITECTURES_GEMMA_H_
 
 #include <cmath>
-#include <cstdint>
-#include <utility>
+#include <string>
 
 #include "models/checkpoints/config_keys.h"
 #include "models/checkpoints/rope_keys.h"
@@ -31,12 +30,12 @@ inline Config ReadGemmaGguf(Keys& keys) {
 
 // Windows and RoPE are left to the caller. Published files leave out what equals these defaults.
 inline Config ReadGemmaJson(Keys& keys) {
-  for (const auto& [name, size] : {std::pair<const char*, std::int64_t>("head_dim", 256),
-                                   {"num_attention_heads", 8},
-                                   {"num_key_value_heads", 4},
-                                   {"max_position_embeddings", 131072}}) {
-    keys.Assume(name, {size});
-  }
+  keys.AssumeSizes({{"hidden_size", 2304},
+                    {"intermediate_size", 9216},
+                    {"head_dim", 256},
+                    {"num_attention_heads", 8},
+                    {"num_key_value_heads", 4},
+                    {"max_position_embeddings", 131072}});
   keys.Assume("rms_norm_eps", {1e-6});
   keys.Assume("rope_theta", {1e6});
   keys.Assume("tie_word_embeddings", {true});

@@ -38,6 +38,7 @@ Config ReadGemma3Gguf(Keys& keys) {
 }
 
 Config ReadGemma3Json(Keys& keys) {
+  keys.AssumeSizes({{"num_hidden_layers", 26}});
   Config config = ReadGemmaJson(keys);
   keys.Refuse("use_bidirectional_attention");
   const int period = keys.Size("sliding_window_pattern", kGemmaPeriod);

@@ -32,7 +32,7 @@ void ShareCaches(Keys& keys, Config& config, int sharing) {
 void ReadGemma4Heads(Keys& keys, Config& config) {
   Keys listed = keys.Within("per_layer_config");
   for (LayerConfig& layer : config.layers) {
-    if (layer.window != 0 || listed.HasAny()) continue;
+    if (layer.window != 0 || listed.HasAny() || keys.IsNull("per_layer_config")) continue;
     layer.head_size = keys.Size("global_head_dim", 512);
     if (keys.Flag("attention_k_eq_v", false)) {
       layer.kv_heads = keys.Size("num_global_key_value_heads", layer.kv_heads);
@@ -70,6 +70,7 @@ Config ReadGemma4Gguf(Keys& keys) {
 }
 
 Config ReadGemma4Json(Keys& keys) {
+  keys.AssumeSizes({{"num_hidden_layers", 30}});
   Config config = ReadGemmaJson(keys);
   if (keys.Text("use_bidirectional_attention", "") != "vision") {
     keys.Refuse("use_bidirectional_attention");

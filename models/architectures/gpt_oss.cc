@@ -76,6 +76,15 @@ Config ReadGptOssGguf(Keys& keys) {
 Config ReadGptOssJson(Keys& keys) {
   keys.Assume("rms_norm_eps", {1e-5});
   keys.Assume("rope_theta", {150'000.0});
+  keys.AssumeSizes({{"num_hidden_layers", 36},
+                    {"hidden_size", 2880},
+                    {"intermediate_size", 2880},
+                    {"num_attention_heads", 64},
+                    {"num_key_value_heads", 8},
+                    {"head_dim", 64},
+                    {"max_position_embeddings", 131072},
+                    {"num_local_experts", 128},
+                    {"num_experts_per_tok", 4}});
   keys.Require("swiglu_limit", kGateLimit);
   keys.Require("swiglu_alpha", kGateSlope);
   RequireJsonRope(keys);

@@ -32,12 +32,24 @@ namespace {
 Config ReadLlamaJson(Keys& keys) {
   const std::string type = keys.Text("model_type");
   keys.Assume("rms_norm_eps", {type == "mixtral" ? 1e-5 : 1e-6});
-  if (type == "mixtral") keys.Assume("rope_theta", {1e6});
-  if (type == "llama") keys.Assume("max_position_embeddings", {std::int64_t{2048}});
+  keys.AssumeSizes({{"num_hidden_layers", 32}, {"hidden_size", 4096}, {"num_attention_heads", 32}});
+  if (type == "llama") {
+    keys.AssumeSizes({{"intermediate_size", 11008}, {"max_position_embeddings", 2048}});
+    return ReadJsonKeys(keys);
+  }
+  keys.AssumeSizes({{"intermediate_size", 14336},
+                    {"max_position_embeddings", 131072},
+                    {"num_key_value_heads", 8}});
+  if (type == "mixtral") {
+    keys.Assume("rope_theta", {1e6});
+    keys.AssumeSizes({{"num_local_experts", 8}, {"num_experts_per_tok", 2}});
+    Config config = ReadJsonKeys(keys);
+    SetWindows(config, keys.Size("sliding_window", 0, 0), EveryLayer);
+    return config;
+  }
+  keys.AssumeSizes({{"sliding_window", 4096}});
   Config config = ReadJsonKeys(keys);
-  if (type == "llama") return config;
-  const int window = keys.Size("sliding_window", 0, 0);
-  ReadJsonWindows(keys, config, window, EveryLayer);
+  ReadJsonWindows(keys, config, keys.Size("sliding_window", 0, 0), EveryLayer);
   return config;
 }
 

@@ -20,7 +20,13 @@ Config ReadMistral3Gguf(Keys& keys) {
 
 Config ReadMistral3Json(Keys& keys) {
   keys.Assume("rms_norm_eps", {1e-5});
-  keys.Assume("head_dim", {std::int64_t{128}});
+  keys.AssumeSizes({{"num_hidden_layers", 34},
+                    {"hidden_size", 4096},
+                    {"intermediate_size", 14336},
+                    {"num_attention_heads", 32},
+                    {"num_key_value_heads", 8},
+                    {"head_dim", 128},
+                    {"max_position_embeddings", 262144}});
   RequireJsonRope(keys);
   Config config = ReadJsonKeys(keys);
   SetTemperature(config, JsonRopeKeys(keys).Positive("llama_4_scaling_beta", 0));

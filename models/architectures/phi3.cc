@@ -31,7 +31,12 @@ Config ReadPhi3Gguf(Keys& keys) {
 
 Config ReadPhi3Json(Keys& keys) {
   keys.Assume("rms_norm_eps", {1e-5});
-  keys.Assume("original_max_position_embeddings", {std::int64_t{4096}});
+  keys.AssumeSizes({{"num_hidden_layers", 32},
+                    {"hidden_size", 3072},
+                    {"intermediate_size", 8192},
+                    {"num_attention_heads", 32},
+                    {"max_position_embeddings", 4096},
+                    {"original_max_position_embeddings", 4096}});
   const int window = keys.Size("sliding_window", 0, 0);
   return WithPhi3Window(ReadJsonKeys(keys), window);
 }

@@ -27,9 +27,19 @@ int ReadQwenWindow(Keys& keys) {
   return keys.Flag("use_sliding_window", false) ? keys.Size("sliding_window", 0, 0) : 0;
 }
 
-Config ReadQwenJson(Keys& keys) {
+void AssumeQwenKeys(Keys& keys) {
   keys.Assume("rms_norm_eps", {1e-6});
-  if (keys.Text("model_type") == "qwen3") keys.Assume("head_dim", {std::int64_t{128}});
+  keys.AssumeSizes(
+      {{"num_attention_heads", 32}, {"max_position_embeddings", 32768}, {"sliding_window", 4096}});
+}
+
+Config ReadQwenJson(Keys& keys) {
+  AssumeQwenKeys(keys);
+  keys.AssumeSizes({{"num_hidden_layers", 32},
+                    {"hidden_size", 4096},
+                    {"intermediate_size", 22016},
+                    {"num_key_value_heads", 32}});
+  if (keys.Text("model_type") == "qwen3") keys.AssumeSizes({{"head_dim", 128}});
   Config config = ReadJsonKeys(keys);
   const int global_layers = keys.Size("max_window_layers", 28, 0);
   ReadJsonWindows(keys, config, ReadQwenWindow(keys),
@@ -38,7 +48,14 @@ Config ReadQwenJson(Keys& keys) {
 }
 
 Config ReadQwen3MoeJson(Keys& keys) {
-  keys.Assume("rms_norm_eps", {1e-6});
+  AssumeQwenKeys(keys);
+  keys.AssumeSizes({{"num_hidden_layers", 24},
+                    {"hidden_size", 2048},
+                    {"intermediate_size", 6144},
+                    {"num_key_value_heads", 4},
+                    {"num_local_experts", 128},
+                    {"num_experts_per_tok", 8},
+                    {"moe_intermediate_size", 768}});
   Config config = ReadJsonKeys(keys);
   config.experts.renormalize = keys.Flag("norm_topk_prob", false);
   SetWindows(config, ReadQwenWindow(keys), EveryLayer);

@@ -38,6 +38,32 @@ void SetDeltaNets(Keys& keys, Config& config, const DeltaNetConfig& net,
   }
 }
 
+void AssumeQwen35Keys(Keys& keys, bool has_experts) {
+  keys.Assume("rms_norm_eps", {1e-6});
+  if (!keys.IsNull("partial_rotary_factor")) keys.Assume("partial_rotary_factor", {0.25});
+  keys.AssumeSizes({{"num_attention_heads", 16},
+                    {"head_dim", 256},
+                    {"max_position_embeddings", 32768},
+                    {"linear_num_key_heads", 16},
+                    {"linear_num_value_heads", 32},
+                    {"linear_key_head_dim", 128},
+                    {"linear_conv_kernel_dim", 4}});
+  if (!has_experts) {
+    return keys.AssumeSizes({{"num_hidden_layers", 32},
+                             {"hidden_size", 4096},
+                             {"intermediate_size", 12288},
+                             {"num_key_value_heads", 4}});
+  }
+  keys.Assume("intermediate_size", {std::int64_t{1}});  // It is not used.
+  keys.AssumeSizes({{"num_hidden_layers", 40},
+                    {"hidden_size", 2048},
+                    {"num_key_value_heads", 2},
+                    {"num_local_experts", 256},
+                    {"num_experts_per_tok", 8},
+                    {"moe_intermediate_size", 512},
+                    {"shared_expert_intermediate_size", 512}});
+}
+
 // One layer's matrices, each with its bias and its adapter. One that is not there is passed over.
 class LayerArranger {
  public:
@@ -148,12 +174,9 @@ Config ReadQwen35Gguf(Keys& keys) {
 }
 
 Config ReadQwen35Json(Keys& keys) {
-  keys.Assume("rms_norm_eps", {1e-6});
-  keys.Assume("head_dim", {std::int64_t{256}});
-  keys.Assume("partial_rotary_factor", {0.25});
   keys.Require("attn_output_gate", 1);
   const bool has_experts = keys.Text("model_type") == "qwen3_5_moe_text";
-  if (has_experts) keys.Assume("intermediate_size", {std::int64_t{1}});
+  AssumeQwen35Keys(keys, has_experts);
   Config config = ReadJsonKeys(keys);
   for (LayerConfig& layer : config.layers) {
     if (has_experts) layer.hidden_width = keys.Size("shared_expert_intermediate_size");

@@ -140,12 +140,12 @@ void SetWindows(Config& config, int window, LayerPredicate is_local) {
 
 void ReadJsonWindows(Keys& keys, Config& config, int window, LayerPredicate is_local) {
   const std::vector<std::string> types = keys.Texts("layer_types");
-  if (types.empty()) return SetWindows(config, window, is_local);
-  if (types.size() != config.layers.size()) {
+  if (!types.empty() && types.size() != config.layers.size()) {
     return keys.Fail(
         DataLoss("layer_types lists %d of %d layers", types.size(), config.layers.size()));
   }
   SetWindows(config, window, [&](int layer) {
+    if (types.empty()) return is_local(layer);
     if (types[layer] == "full_attention") return false;
     if (types[layer] != "sliding_attention" || window == 0) {
       keys.Fail(
@@ -153,6 +153,9 @@ void ReadJsonWindows(Keys& keys, Config& config, int window, LayerPredicate is_l
     }
     return true;
   });
+  if (config.widest_window() != 0 && keys.IsNull("sliding_window")) {
+    keys.Fail(DataLoss("sliding_window is null, but some layers have a window"));
+  }
 }
 
 void ReadGgufWindows(Keys& keys, Config& config, int usual_period) {

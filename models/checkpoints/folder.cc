@@ -131,8 +131,9 @@ absl::Status AddOneToNorms(TensorMap& tensors) {
 absl::StatusOr<Checkpoint> ReadFolder(const ModelFile& file) {
   // `ModelFile` passes over a damaged configuration if the tensors can be read without it.
   const std::string path = std::filesystem::path(FolderOf(file)) / "config.json";
-  NYBBLE_ASSIGN_OR_RETURN(const Metadata json, ReadJsonMetadata(path));
-  Keys outer(json, "");
+  std::vector<std::string> null_keys;
+  NYBBLE_ASSIGN_OR_RETURN(const Metadata json, ReadJsonMetadata(path, &null_keys));
+  Keys outer(json, "", std::move(null_keys));
   const bool is_wrapped = std::ranges::count(kWrappers, outer.Text("model_type")) != 0;
   Keys keys = is_wrapped ? outer.Within("text_config") : outer;
   const std::string type = keys.Text("model_type");

@@ -54,7 +54,7 @@ struct Yarn {
 
 void ReadJsonYarn(Keys& scaling, double factor, RopeConfig& rope) {
   Yarn{factor, scaling.Positive("beta_fast", 32), scaling.Positive("beta_slow", 1),
-       scaling.Flag("truncate", true)}
+       scaling.Flag("truncate", !scaling.IsNull("truncate"))}
       .Apply(rope);
   const float above = scaling.Positive("mscale", 0);
   const float below = scaling.Positive("mscale_all_dim", 0);

@@ -27,6 +27,7 @@ test(
   executable(
     'models_test',
     'architectures_test.cc',
+    'config_defaults_test.cc',
     'engine_test.cc',
     'folder_test.cc',
     'loading_test.cc',

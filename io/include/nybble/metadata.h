@@ -53,8 +53,10 @@ class NYBBLE_API Metadata {
 };
 
 // The object in a JSON file, such as those beside a model, with dots between the names of nested
-// objects. An object in an array has its index for a name, and a null is left out.
-NYBBLE_API absl::StatusOr<Metadata> ReadJsonMetadata(std::string_view path);
+// objects. An object in an array has its index for a name. A null is left out, and its key is added
+// to `null_keys` if that is given.
+NYBBLE_API absl::StatusOr<Metadata> ReadJsonMetadata(std::string_view path,
+                                                     std::vector<std::string>* null_keys = nullptr);
 
 }  // namespace nybble
 
