@@ -64,7 +64,8 @@ absl::StatusOr<OpenModel> OpenModel::Open(std::string_view path,
   if (!options.lora.empty()) NYBBLE_RETURN_IF_ERROR(AddAdapter(options.lora, checkpoint));
   NYBBLE_ASSIGN_OR_RETURN(Tokenizer tokenizer,
                           WithContext(path, ReadTokenizerOf(file, options.splitting_rule)));
-  return OpenModel{std::move(checkpoint), std::make_shared<Tokenizer>(std::move(tokenizer))};
+  return OpenModel{std::move(checkpoint), std::make_shared<Tokenizer>(std::move(tokenizer)),
+                   WithContext(path, SuggestedSampling::Read(file))};
 }
 
 absl::StatusOr<LanguageModel> OpenModel::Load(ComputeBackend& backend,
@@ -78,7 +79,7 @@ absl::StatusOr<LanguageModel> OpenModel::Load(ComputeBackend& backend,
   Model& model = *loaded;
   model.ranks = options.communicator;
   return LanguageModel(std::make_shared<LanguageModel::State>(
-      LanguageModel::State{MakeBackend(backend.device()), std::move(model), tokenizer}));
+      LanguageModel::State{MakeBackend(backend.device()), std::move(model), tokenizer, suggested}));
 }
 
 }  // namespace models
@@ -98,6 +99,12 @@ LanguageModel::LanguageModel(std::shared_ptr<const State> state) : state_(std::m
 const Placement& LanguageModel::placement() const { return state_->model.placement; }
 std::int64_t LanguageModel::vocabulary_size() const { return state_->model.vocabulary_size(); }
 std::int64_t LanguageModel::trained_context() const { return state_->model.config.trained_context; }
+
+absl::StatusOr<Sampling> LanguageModel::SuggestSampling(const Sampling& otherwise) const {
+  NYBBLE_RETURN_IF_ERROR(state_->suggested.status());
+  return CatchOutOfMemory(
+      [&]() -> absl::StatusOr<Sampling> { return state_->suggested->Over(otherwise); });
+}
 
 absl::StatusOr<std::vector<Token>> LanguageModel::Tokenize(std::string_view text) const {
   return CatchOutOfMemory([&] {

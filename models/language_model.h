@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "models/blocks/model.h"
 #include "models/checkpoints/checkpoint.h"
+#include "models/checkpoints/suggested_sampling.h"
 #include "models/text/tokenizer.h"
 #include "nybble/models.h"
 
@@ -20,6 +21,7 @@ struct LanguageModel::State {
   models::Model model;
   // Null for a model that is only timed, whose tokens have no text.
   std::shared_ptr<const models::Tokenizer> tokenizer;
+  absl::StatusOr<models::SuggestedSampling> suggested;
 };
 
 namespace models {
@@ -35,6 +37,8 @@ struct OpenModel {
 
   Checkpoint checkpoint;
   std::shared_ptr<const Tokenizer> tokenizer = nullptr;
+  // The model runs without it, so a failure is only for those who ask.
+  absl::StatusOr<SuggestedSampling> suggested = SuggestedSampling();
 };
 
 }  // namespace models

@@ -54,6 +54,7 @@ models_objects = static_library(
   'checkpoints/rope_keys.cc',
   'checkpoints/shard.cc',
   'checkpoints/sources.cc',
+  'checkpoints/suggested_sampling.cc',
   'engine/batcher.cc',
   'engine/cache_size.cc',
   'engine/engine.cc',

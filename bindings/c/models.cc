@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <limits>
 #include <string>
 #include <vector>
 
@@ -169,6 +170,24 @@ NYBBLE_API NybbleStatus* nybble_detokenize(const NybbleLanguageModel* model,
   return Call({NYBBLE_REQUIRED(model), NYBBLE_REQUIRED(size)}, [&] {
     NYBBLE_ASSIGN_OR_RETURN(const auto given, SpanOf(tokens, token_count, "tokens"));
     return CopyIfItFits(model->value.Detokenize(given), text, capacity, size);
+  });
+}
+
+NYBBLE_API NybbleStatus* nybble_suggest_sampling(const NybbleLanguageModel* model,
+                                                 NybbleRequest* request) {
+  return Call({NYBBLE_REQUIRED(model), NYBBLE_REQUIRED(request)}, [&] {
+    NYBBLE_ASSIGN_OR_RETURN(NybbleRequest given, Read(request));
+    const Sampling none = {
+        .temperature = -1, .top_k = -1, .top_p = -1, .min_p = -1, .repeat_penalty = -1};
+    NYBBLE_ASSIGN_OR_RETURN(const Sampling suggested, model->value.SuggestSampling(none));
+    if (suggested.temperature >= 0) given.temperature = suggested.temperature;
+    if (suggested.top_k >= 0) given.top_k = suggested.top_k;
+    // Zero would mean 1.
+    if (suggested.top_p >= 0)
+      given.top_p = std::max(suggested.top_p, std::numeric_limits<float>::min());
+    if (suggested.min_p >= 0) given.min_p = suggested.min_p;
+    if (suggested.repeat_penalty >= 0) given.repeat_penalty = suggested.repeat_penalty;
+    return Write(given, request);
   });
 }
 

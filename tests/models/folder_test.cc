@@ -86,6 +86,37 @@ TEST_F(Folders, MayBeNamedByTheirWeightsOrLieInTheHubsCache) {
   EXPECT_OK(Load(cache.path()));
 }
 
+TEST_F(Folders, SuggestHowToSampleAsGgufFilesDo) {
+  const auto suggested_by = [&](const std::string& path) -> absl::StatusOr<std::string> {
+    const LanguageModel model = LanguageModel::Load(*backend_, path).value();
+    NYBBLE_ASSIGN_OR_RETURN(const Sampling all,
+                            model.SuggestSampling({.temperature = 9, .top_k = 9}));
+    return absl::StrFormat("%g %d %g %g %g", all.temperature, all.top_k, all.top_p, all.min_p,
+                           all.repeat_penalty);
+  };
+  const CopiedFolder folder("models/llama");
+  const auto suggested = [&](const std::string& members) {
+    folder.Write("generation_config.json", "{" + members + "}");
+    return suggested_by(folder.path());
+  };
+  EXPECT_EQ(suggested(R"("top_p": null)").value(), "9 9 1 0 1");
+  EXPECT_EQ(
+      suggested(
+          R"("temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.1, "repetition_penalty": 2)")
+          .value(),
+      "0.6 20 0.95 0.1 2");
+  EXPECT_EQ(suggested(R"("do_sample": false, "temperature": 0.6)").value(), "0 9 1 0 1");
+  EXPECT_EQ(suggested(R"("do_sample": true, "top_k": -1)").value(), "1 0 1 0 1");
+  EXPECT_THAT(suggested(R"("top_p": 95)"),
+              StatusIs(StatusCode::kDataLoss, "generation_config.json", "top_p"));
+
+  TestModel model = RandomModel("llama");
+  model.keys["general.sampling.temp"] = {0.5};
+  model.keys["general.sampling.top_k"] = {std::int64_t{64}};
+  model.keys["general.sampling.penalty_repeat"] = {1.5};
+  EXPECT_EQ(suggested_by(TempFolder().Write("m.gguf", model.Gguf())).value(), "0.5 64 1 0 1.5");
+}
+
 // The zeros that GPTQ writes for biases must not cost the fused MLP.
 TEST_F(Folders, BiasesOfZerosCostNoOperation) {
   ASSERT_OK_AND_ASSIGN(const auto open, models::OpenModel::Open(Fixture("models/qwen3_gptq"), {}));

@@ -91,6 +91,7 @@ class Generate final : public Command {
     if (!json_ && IgnoresTemplate(*model.tokenizer, request.prompt, prompt_)) {
       Remark("the prompt does not use this model's chat template; to talk to it, use nybble chat");
     }
+    if (!json_ && model.suggested.ok()) sampling_.RemarkOn(*model.suggested);
     // The last token is never read, so it needs no room.
     const std::int64_t room = context - std::ssize(request.prompt) + 1;
     request.most_tokens = tokens_.value_or(std::min(kDefaultTokens, room));

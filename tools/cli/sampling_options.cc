@@ -8,7 +8,9 @@
 #include <utility>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "tools/cli/output.h"
 
 namespace nybble::cli {
 
@@ -62,6 +64,27 @@ absl::StatusOr<Sampling> SamplingOptions::Read() const {
     sampling.bias[token] += bias;
   }
   return sampling;
+}
+
+void SamplingOptions::RemarkOn(const models::SuggestedSampling& suggested) const {
+  const SamplingOptions usual;
+  const auto chosen = [](const SamplingOptions& each) {
+    return std::tie(each.greedy_, each.temperature_, each.top_k_, each.top_p_, each.min_p_,
+                    each.repeat_penalty_);
+  };
+  if (chosen(*this) != chosen(usual)) return;
+  std::string options;
+  const auto add = [&](const char* name, auto value, double ours) {
+    if (value && static_cast<float>(*value) != static_cast<float>(ours)) {
+      absl::StrAppend(&options, " ", name, " ", *value);
+    }
+  };
+  add("--temperature", suggested.temperature, temperature_);
+  add("--top-k", suggested.top_k, static_cast<double>(top_k_));
+  add("--top-p", suggested.top_p, top_p_);
+  add("--min-p", suggested.min_p, min_p_);
+  add("--repeat-penalty", suggested.repeat_penalty, repeat_penalty_);
+  if (!options.empty()) Remark("the model suggests" + options);
 }
 
 }  // namespace nybble::cli

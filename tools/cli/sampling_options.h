@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "models/checkpoints/suggested_sampling.h"
 #include "nybble/request.h"
 #include "tools/cli/command.h"
 
@@ -17,6 +18,8 @@ class SamplingOptions {
   void AddArguments(std::vector<Argument>& arguments);
   // The result has a seed.
   absl::StatusOr<Sampling> Read() const;
+  // Names the options that the model suggests, if the user has left all of their kind alone.
+  void RemarkOn(const models::SuggestedSampling& suggested) const;
 
  private:
   bool greedy_ = false;

@@ -151,6 +151,14 @@ nb::tuple DescribeToken(const LanguageModel& model, Token token) {
                         info.is_special, info.is_end);
 }
 
+// What the files do not suggest is negative.
+nb::tuple SuggestSampling(const LanguageModel& model) {
+  const Sampling suggested = Check(model.SuggestSampling(
+      {.temperature = -1, .top_k = -1, .top_p = -1, .min_p = -1, .repeat_penalty = -1}));
+  return nb::make_tuple(suggested.temperature, suggested.top_k, suggested.top_p, suggested.min_p,
+                        suggested.repeat_penalty);
+}
+
 LanguageModel LoadLanguageModel(ComputeBackend& backend, const nb::bytes& path,
                                 const std::string& splitting_rule, const nb::bytes& lora,
                                 std::int64_t gpu_memory, std::int64_t context, int host_threads) {
@@ -186,6 +194,7 @@ void DefineEngines(nb::module_& module) {
       .def("vocabulary_size", &LanguageModel::vocabulary_size)
       .def("trained_context", &LanguageModel::trained_context)
       .def("host_bytes", [](const LanguageModel& model) { return model.placement().host_bytes; })
+      .def("suggest_sampling", SuggestSampling)
       .def("bos", &LanguageModel::bos)
       .def("eos", &LanguageModel::eos)
       .def("describe", DescribeToken)

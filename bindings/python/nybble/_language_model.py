@@ -74,6 +74,18 @@ class LanguageModel:
         """Of the weights that did not fit on the GPU."""
         return self._native.host_bytes()
 
+    @property
+    def suggested_sampling(self) -> dict[str, Any]:
+        """The fields of a `Request` that the model's files suggest. None is used unless given."""
+        names = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty")
+        values = zip(names, self._native.suggest_sampling(), strict=True)
+        # With the digits that f32 has, 0.6 is as the file wrote it.
+        return {
+            name: value if name == "top_k" else float(f"{value:.7g}")
+            for name, value in values
+            if value >= 0
+        }
+
     def tokenize(self, text: str | Template | Iterable[str | Template]) -> list[int]:
         """A prompt's tokens, with the one that the model starts a text with."""
         pieces = [text] if isinstance(text, (str, Template)) else text

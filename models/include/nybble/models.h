@@ -68,6 +68,10 @@ class NYBBLE_API LanguageModel {
   const Placement& placement() const;
   std::int64_t vocabulary_size() const;
   std::int64_t trained_context() const;
+  // `otherwise`, with those of temperature, top_k, top_p, min_p and repeat_penalty that the model's
+  // files suggest. It fails if they are damaged. A request gets none of them unless it is given
+  // this.
+  absl::StatusOr<Sampling> SuggestSampling(const Sampling& otherwise = Sampling()) const;
 
   // A prompt's tokens, with the one that the model starts a text with. The first takes plain text.
   absl::StatusOr<std::vector<Token>> Tokenize(std::string_view text) const;

@@ -97,7 +97,7 @@ def weights():
     )
 
 
-def write_model(path, template=TEMPLATE, **further_templates):
+def write_model(path, template=TEMPLATE, sampling=(), **further_templates):
     words = weights().words
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(1 << 16)
@@ -117,6 +117,8 @@ def write_model(path, template=TEMPLATE, **further_templates):
     writer.add_bos_token_id(0)
     writer.add_eos_token_id(1)
     writer.add_add_bos_token(True)
+    for name, value in dict(sampling).items():
+        getattr(writer, f"add_sampling_{name}")(value)
     if template:
         writer.add_chat_template(template)
     for name, text in further_templates.items():

@@ -1,5 +1,6 @@
 """`nybble chat`, in a pipe and in a terminal, and names on the hub."""
 
+import functools
 import os
 import pty
 import re
@@ -10,7 +11,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 import transformers
-from chat_models import HELLO, command, write_model
+from chat_models import HELLO, command, serving, write_model
 
 import nybble
 from nybble._commands import hub
@@ -97,6 +98,22 @@ def test_a_failure_is_one_line(path, tmp_path):
 def test_generate_mentions_a_template_that_the_prompt_does_not_use(path):
     assert "nybble chat" in run("generate", path, "-n", 1, "--prompt", "Hello")[2]
     assert "nybble chat" not in run("generate", path, "-n", 1, "--prompt", "<|im_start|>user")[2]
+
+
+def test_what_the_model_suggests_fills_in_for_the_user(tmp_path):
+    wild = write_model(tmp_path / "wild.gguf", sampling={"temp": 900.6, "top_k": 500})
+    model = nybble.LanguageModel(nybble.create_backend("cpu"), wild)
+    assert model.suggested_sampling == {"temperature": 900.6, "top_k": 500}
+
+    chat = ["chat", wild, "-n", 10, "--seed", 1]
+    assert "Hmm." not in run(*chat, given=b"Hello")[2]
+    assert run(*chat, "--top-k", 1, given=b"Hello")[1] == f"{SHOWN}\n"
+    _, out, err = run("generate", wild, "-n", 5, "--seed", 1, "--prompt", "x")
+    assert "Sunny" in out and "suggests --temperature 900.6 --top-k 500\n" in err
+    with serving(wild, "--context", 64) as server:
+        ask = functools.partial(server.client.completions.create, model="any", prompt="x", seed=1)
+        assert "Sunny" not in ask(temperature=None).choices[0].text
+        assert "Sunny" in ask(temperature=1).choices[0].text
 
 
 def test_the_native_command_says_where_chat_is():

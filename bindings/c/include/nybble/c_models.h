@@ -99,6 +99,10 @@ typedef struct NybbleRequest {
   int64_t predict_from;
 } NybbleRequest;
 
+// Sets those of the request's fields for sampling that the model's files suggest.
+NYBBLE_API NybbleStatus* nybble_suggest_sampling(const NybbleLanguageModel* model,
+                                                 NybbleRequest* request);
+
 typedef int64_t NybbleFinish;
 enum {
   NYBBLE_FINISH_NOT_YET = 0,

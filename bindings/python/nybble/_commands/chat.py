@@ -15,8 +15,12 @@ from nybble._commands.options import start_engine, within
 from nybble._commands.terminal import escaped, remark
 from nybble._engine import Engine
 from nybble._errors import InvalidArgumentError, ParameterError
+from nybble._language_model import LanguageModel
 
 _HELP = "Ctrl-C stops an answer, Ctrl-D leaves, /clear starts anew, and \\ continues a line."
+
+# Where neither the user nor the model's files say otherwise.
+_SAMPLING = {"temperature": 0.8, "top_p": 0.95, "top_k": 0, "min_p": 0, "repeat_penalty": 1}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -24,14 +28,21 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="The system prompt")
     add("-n", "--tokens", type=within(1), help="The most tokens of one answer")
     add("--no-thinking", action="store_true", help="Ask a reasoning model to answer at once")
-    add("--greedy", action="store_true", help="Always take the likeliest token")
-    add("--temperature", type=within(0, 1000, float), default=0.8, help="Divides the logits")
-    add("--top-p", type=share, default=0.95, help="Draw from the fewest tokens that are so likely")
-    add("--top-k", type=within(0), default=0, help="Draw from so many of the likeliest")
-    add("--min-p", type=share, default=0, help="Drop tokens below this share of the likeliest")
-    add("--repeat-penalty", type=within(0.01, 100, float), default=1, help="For tokens seen before")
-    add("--seed", type=within(0, (1 << 63) - 1), help="Makes the draws repeatable")
     add("--stats", action="store_true", help="Say how many tokens were read, reused and generated")
+    add = parser.add_argument_group("sampling, by default as the model suggests").add_argument
+    add("--greedy", action="store_true", help="Always take the likeliest token")
+    add("--temperature", type=within(0, 1000, float), help="Divides the logits")
+    add("--top-p", type=share, help="Draw from the fewest tokens that are so likely")
+    add("--top-k", type=within(0), help="Draw from so many of the likeliest")
+    add("--min-p", type=share, help="Drop tokens below this share of the likeliest")
+    add("--repeat-penalty", type=within(0.01, 100, float), help="For tokens seen before")
+    add("--seed", type=within(0, (1 << 63) - 1), help="Makes the draws repeatable")
+
+
+def _sampling(model: LanguageModel, options: argparse.Namespace) -> dict[str, Any]:
+    given = {name: value for name in _SAMPLING if (value := getattr(options, name)) is not None}
+    greedy = {"temperature": 0} if options.greedy else {}
+    return _SAMPLING | model.suggested_sampling | given | greedy
 
 
 def _typed_messages() -> Iterator[str]:
@@ -82,12 +93,8 @@ def _answer(
         messages,
         variables={"enable_thinking": False} if options.no_thinking else {},
         most_tokens=options.tokens,
-        temperature=0 if options.greedy else options.temperature,
-        top_p=options.top_p,
-        top_k=options.top_k,
-        min_p=options.min_p,
-        repeat_penalty=options.repeat_penalty,
         seed=options.seed,
+        **_sampling(engine.model, options),
     )
     dim = "\x1b[2m{}\x1b[0m" if sys.stderr.isatty() else "{}"
     text, generated, is_reasoning = "", 0, False

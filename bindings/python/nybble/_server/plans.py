@@ -29,23 +29,32 @@ def _check_text(texts: list[str], parameter: str) -> None:
         raise ParameterError(parameter, "it has half of a surrogate pair") from None
 
 
+def _sampling(engine: Engine, body: Body) -> dict[str, Any]:
+    """What the body leaves out is as the model suggests, or else as OpenAI has it."""
+    fields = {
+        "temperature": body.temperature,
+        "top_k": max(0, body.top_k),
+        "top_p": body.top_p,
+        "min_p": body.min_p,
+        "repeat_penalty": body.repeat_penalty,
+    }
+    given = {name: fields[name] for name in fields.keys() & body.model_fields_set}
+    return fields | engine.model.suggested_sampling | given
+
+
 def _fields(engine: Engine, body: Body, **more: Any) -> Iterator[dict[str, Any]]:
     """A request's, for each of the `n` choices."""
     bias = {int(token): value for token, value in body.logit_bias.items()}
     _check_tokens(engine, list(bias), "logit_bias")
     stop = list(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop))
     _check_text(stop, "stop")
+    more |= _sampling(engine, body)
     for index in range(body.n):
         yield more | {
             "stop": stop,
             "stop_at_end": not body.ignore_eos,
-            "temperature": body.temperature,
-            "top_k": max(0, body.top_k),
-            "top_p": body.top_p,
-            "min_p": body.min_p,
             # Far apart, so that no choice repeats one of a nearby seed.
             "seed": None if body.seed is None else (body.seed + (index << 48)) % (1 << 64),
-            "repeat_penalty": body.repetition_penalty,
             "frequency_penalty": body.frequency_penalty,
             "presence_penalty": body.presence_penalty,
             "bias": bias,

@@ -52,7 +52,7 @@ class Body(Part):
     # As other servers have them.
     top_k: int = Field(0, ge=-1, lt=1 << 31)
     min_p: float = Field(0, ge=0, le=1)
-    repetition_penalty: float = Field(
+    repeat_penalty: float = Field(
         1, ge=0.01, le=100, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
     ignore_eos: bool = False
