@@ -48,6 +48,16 @@ absl::StatusOr<std::vector<Token>> TokensAt(const Token* tokens, std::size_t cou
   return std::vector(given.begin(), given.end());
 }
 
+absl::StatusOr<std::vector<TextPiece>> PiecesAt(const NybbleTextPiece* pieces, std::size_t count) {
+  NYBBLE_ASSIGN_OR_RETURN(const auto given, SpanOf(pieces, count, "pieces"));
+  std::vector<TextPiece> converted;
+  for (const NybbleTextPiece& piece : given) {
+    NYBBLE_ASSIGN_OR_RETURN(const auto text, SpanOf(piece.text, piece.size, "text"));
+    converted.push_back({{text.begin(), text.end()}, piece.is_template != 0});
+  }
+  return converted;
+}
+
 absl::StatusOr<Sampling> ReadSampling(const NybbleRequest& given, Narrower& narrower) {
   Sampling sampling = {.temperature = static_cast<float>(given.temperature),
                        .top_k = narrower.To<int>(given.top_k, "top_k"),
@@ -144,7 +154,13 @@ NYBBLE_API NybbleStatus* nybble_language_model_load(NybbleBackend* backend, cons
 NYBBLE_API NybbleStatus* nybble_language_model_describe(const NybbleLanguageModel* model,
                                                         NybbleLanguageModelInfo* info) {
   return Call({NYBBLE_REQUIRED(model), NYBBLE_REQUIRED(info)}, [&] {
-    return Write({0, model->value.vocabulary_size(), model->value.trained_context()}, info);
+    const LanguageModel& ours = model->value;
+    return Write({.struct_size = 0,
+                  .vocabulary_size = ours.vocabulary_size(),
+                  .trained_context = ours.trained_context(),
+                  .bos = ours.bos().value_or(-1),
+                  .eos = ours.eos().value_or(-1)},
+                 info);
   });
 }
 
@@ -154,13 +170,20 @@ NYBBLE_API NybbleStatus* nybble_tokenize(const NybbleLanguageModel* model,
                                          const NybbleTextPiece* pieces, size_t piece_count,
                                          NybbleToken* tokens, size_t capacity, size_t* size) {
   return Call({NYBBLE_REQUIRED(model), NYBBLE_REQUIRED(size)}, [&] {
-    NYBBLE_ASSIGN_OR_RETURN(const auto given, SpanOf(pieces, piece_count, "pieces"));
-    std::vector<TextPiece> converted;
-    for (const NybbleTextPiece& piece : given) {
-      NYBBLE_ASSIGN_OR_RETURN(const auto text, SpanOf(piece.text, piece.size, "text"));
-      converted.push_back({{text.begin(), text.end()}, piece.is_template != 0});
-    }
-    return CopyIfItFits(model->value.Tokenize(converted), tokens, capacity, size);
+    NYBBLE_ASSIGN_OR_RETURN(const std::vector<TextPiece> given, PiecesAt(pieces, piece_count));
+    return CopyIfItFits(model->value.Tokenize(given), tokens, capacity, size);
+  });
+}
+
+NYBBLE_API NybbleStatus* nybble_tokenize_exactly(const NybbleLanguageModel* model,
+                                                 const NybbleTextPiece* pieces, size_t piece_count,
+                                                 size_t most_tokens, NybbleToken* tokens,
+                                                 size_t capacity, size_t* size) {
+  return Call({NYBBLE_REQUIRED(model), NYBBLE_REQUIRED(size)}, [&] {
+    NYBBLE_ASSIGN_OR_RETURN(const std::vector<TextPiece> given, PiecesAt(pieces, piece_count));
+    const std::size_t most =
+        most_tokens != 0 ? most_tokens : std::numeric_limits<std::size_t>::max();
+    return CopyIfItFits(model->value.TokenizeExactly(given, most), tokens, capacity, size);
   });
 }
 
@@ -170,6 +193,38 @@ NYBBLE_API NybbleStatus* nybble_detokenize(const NybbleLanguageModel* model,
   return Call({NYBBLE_REQUIRED(model), NYBBLE_REQUIRED(size)}, [&] {
     NYBBLE_ASSIGN_OR_RETURN(const auto given, SpanOf(tokens, token_count, "tokens"));
     return CopyIfItFits(model->value.Detokenize(given), text, capacity, size);
+  });
+}
+
+NYBBLE_API NybbleStatus* nybble_token_describe(const NybbleLanguageModel* model, NybbleToken token,
+                                               NybbleTokenInfo* info) {
+  return Call({NYBBLE_REQUIRED(model), NYBBLE_REQUIRED(info)}, [&] {
+    NYBBLE_ASSIGN_OR_RETURN(const TokenInfo ours, model->value.Describe(token));
+    return Write({0, ours.is_special ? 1 : 0, ours.is_end ? 1 : 0}, info);
+  });
+}
+
+NYBBLE_API NybbleStatus* nybble_token_spelling(const NybbleLanguageModel* model, NybbleToken token,
+                                               char* text, size_t capacity, size_t* size) {
+  return Call({NYBBLE_REQUIRED(model), NYBBLE_REQUIRED(size)}, [&] {
+    NYBBLE_ASSIGN_OR_RETURN(const TokenInfo ours, model->value.Describe(token));
+    return CopyIfItFits<std::string_view>(ours.spelling, text, capacity, size);
+  });
+}
+
+NYBBLE_API NybbleStatus* nybble_token_bytes(const NybbleLanguageModel* model, NybbleToken token,
+                                            char* bytes, size_t capacity, size_t* size) {
+  return Call({NYBBLE_REQUIRED(model), NYBBLE_REQUIRED(size)}, [&] {
+    NYBBLE_ASSIGN_OR_RETURN(const TokenInfo ours, model->value.Describe(token));
+    return CopyIfItFits<std::string_view>(ours.bytes, bytes, capacity, size);
+  });
+}
+
+NYBBLE_API NybbleStatus* nybble_chat_template(const NybbleLanguageModel* model, const char* name,
+                                              char* text, size_t capacity, size_t* size) {
+  return Call({NYBBLE_REQUIRED(model), NYBBLE_REQUIRED(size)}, [&] {
+    return CopyIfItFits<std::string_view>(model->value.chat_template(name != nullptr ? name : ""),
+                                          text, capacity, size);
   });
 }
 

@@ -32,8 +32,10 @@ class CModels : public ::testing::Test {
  protected:
   void SetUp() override {
     const TempFolder folder;
-    const std::string path =
-        folder.Write("m.gguf", RecitingModel({264, 260, 263, 3 + '!', 2}).Gguf());
+    TestModel model = RecitingModel({264, 260, 263, 3 + '!', 2});
+    model.keys["tokenizer.chat_template.tool_use"] = {std::string("{{ tools }}")};
+    model.keys["general.sampling.temp"] = {0.5};
+    const std::string path = folder.Write("m.gguf", model.Gguf());
     ASSERT_OK(Take(nybble_backend_create("mock", nullptr, &backend_)));
     ASSERT_OK(Take(nybble_language_model_load(backend_, path.c_str(), nullptr, &model_)));
     const NybbleEngineOptions options = {.struct_size = sizeof options, .context = 8};
@@ -84,6 +86,44 @@ TEST_F(CModels, TokensAndTextAreWrittenOnlyIfTheyFit) {
   NybbleLanguageModelInfo info = {sizeof info};
   ASSERT_OK(Take(nybble_language_model_describe(model_, &info)));
   EXPECT_EQ(info.vocabulary_size, 269);
+}
+
+TEST_F(CModels, TellTemplatesAndGrammarsOfTheirTokens) {
+  NybbleLanguageModelInfo model = {sizeof model};
+  ASSERT_OK(Take(nybble_language_model_describe(model_, &model)));
+  EXPECT_THAT((std::array{model.bos, model.eos}), ElementsAre(1, 2));
+
+  const std::array<NybbleTextPiece, 2> pieces = {{{"ab", 2, 0}, {"<|im_end|>", 10, 1}}};
+  std::array<NybbleToken, 2> tokens = {};
+  std::size_t size = 0;
+  ASSERT_OK(Take(nybble_tokenize_exactly(model_, pieces.data(), 2, 0, tokens.data(), 2, &size)));
+  EXPECT_THAT(tokens, ElementsAre(264, 268));
+  ASSERT_OK(Take(nybble_tokenize_exactly(model_, pieces.data(), 2, 1, nullptr, 0, &size)));
+  EXPECT_EQ(size, 1);
+
+  NybbleTokenInfo token = {sizeof token};
+  ASSERT_OK(Take(nybble_token_describe(model_, 268, &token)));
+  EXPECT_TRUE(token.is_special && token.is_end);
+  ASSERT_OK(Take(nybble_token_describe(model_, 264, &token)));
+  EXPECT_FALSE(token.is_special || token.is_end);
+  EXPECT_THAT(Take(nybble_token_describe(model_, 269, &token)), StatusIs(kInvalidArgument, "269"));
+
+  const auto text_from = [&](auto function, auto argument) {
+    std::string text(20, '.');
+    EXPECT_OK(Take(function(model_, argument, text.data(), text.size(), &size)));
+    return text.substr(0, size);
+  };
+  EXPECT_EQ(text_from(nybble_token_spelling, 264), "▁ab");
+  EXPECT_EQ(text_from(nybble_token_bytes, 264), " ab");
+  EXPECT_EQ(text_from(nybble_chat_template, "tool_use"), "{{ tools }}");
+  EXPECT_EQ(text_from(nybble_chat_template, nullptr), "");
+}
+
+TEST_F(CModels, ASuggestionLeavesTheOtherFieldsAlone) {
+  NybbleRequest request = {.struct_size = sizeof request, .temperature = 2, .top_k = 7};
+  ASSERT_OK(Take(nybble_suggest_sampling(model_, &request)));
+  EXPECT_EQ(request.temperature, 0.5);
+  EXPECT_EQ(request.top_k, 7);
 }
 
 TEST_F(CModels, EachWayToFinish) {

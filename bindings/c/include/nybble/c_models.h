@@ -29,7 +29,15 @@ typedef struct NybbleLanguageModelInfo {
   size_t struct_size;
   int64_t vocabulary_size;
   int64_t trained_context;
+  int64_t bos;  // These two are -1 if the file names none.
+  int64_t eos;
 } NybbleLanguageModelInfo;
+
+typedef struct NybbleTokenInfo {
+  size_t struct_size;
+  NybbleBool is_special;
+  NybbleBool is_end;
+} NybbleTokenInfo;
 
 // It is an element of an array, and never grows.
 typedef struct NybbleTextPiece {
@@ -45,14 +53,29 @@ NYBBLE_API NybbleStatus* nybble_language_model_describe(const NybbleLanguageMode
                                                         NybbleLanguageModelInfo* info);
 NYBBLE_API void nybble_language_model_destroy(NybbleLanguageModel* model);
 
-// These two give the whole result's size, and write the result only if it fits the capacity. Text
+NYBBLE_API NybbleStatus* nybble_token_describe(const NybbleLanguageModel* model, NybbleToken token,
+                                               NybbleTokenInfo* info);
+
+// These give the whole result's size, and write the result only if it fits the capacity. Text
 // gets no terminating zero.
 NYBBLE_API NybbleStatus* nybble_tokenize(const NybbleLanguageModel* model,
                                          const NybbleTextPiece* pieces, size_t piece_count,
                                          NybbleToken* tokens, size_t capacity, size_t* size);
+// Adds no token at either end. It stops once it has `most_tokens`, where zero means no limit.
+NYBBLE_API NybbleStatus* nybble_tokenize_exactly(const NybbleLanguageModel* model,
+                                                 const NybbleTextPiece* pieces, size_t piece_count,
+                                                 size_t most_tokens, NybbleToken* tokens,
+                                                 size_t capacity, size_t* size);
 NYBBLE_API NybbleStatus* nybble_detokenize(const NybbleLanguageModel* model,
                                            const NybbleToken* tokens, size_t token_count,
                                            char* text, size_t capacity, size_t* size);
+NYBBLE_API NybbleStatus* nybble_token_spelling(const NybbleLanguageModel* model, NybbleToken token,
+                                               char* text, size_t capacity, size_t* size);
+NYBBLE_API NybbleStatus* nybble_token_bytes(const NybbleLanguageModel* model, NybbleToken token,
+                                            char* bytes, size_t capacity, size_t* size);
+// A null name means the usual template. The size is zero if there is none.
+NYBBLE_API NybbleStatus* nybble_chat_template(const NybbleLanguageModel* model, const char* name,
+                                              char* text, size_t capacity, size_t* size);
 
 // Requests ----------------------------------------------------------------------------------------
 
