@@ -6,6 +6,7 @@
 
 #include "base/arithmetic.h"
 #include "base/status.h"
+#include "models/engine/logit_cap.h"
 #include "nybble/extensions.h"
 
 namespace nybble::models {
@@ -140,6 +141,7 @@ std::int64_t WorkingBytes(const Config& config, std::int64_t vocabulary_size,
   values *= 2 * static_cast<double>(options.batch);
   // The logits are allocated anew when a prompt is first scored.
   values += static_cast<double>((options.sequences + kScoredRows) * vocabulary_size);
+  if (config.logit_cap != 0) values += static_cast<double>(LogitCap::kRows * vocabulary_size);
   return static_cast<std::int64_t>(std::min(values * sizeof(float), 0x1p60));
 }
 

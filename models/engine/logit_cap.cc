@@ -1,50 +1,63 @@
 #include "models/engine/logit_cap.h"
 
-#include <cmath>
-#include <cstdint>
+#include <utility>
 
 #include "base/status.h"
 
 namespace nybble::models {
 namespace {
 
+// No operation has tanh, but cap * tanh(y / cap) = sigmoid(y * slope) * span + floor.
+enum CapRow : std::uint8_t { kSlopeRow, kSpanRow, kFloorRow, kZeroRow, kFirstWorkRow };
+
 bool NeedsCap(const Draw& draw) {
   return draw.settings.temperature != 0 || draw.settings.likeliest != SampleSettings::kNone ||
          !draw.edits.empty() || draw.keeps_logits;
 }
 
-// What is not finite stays so, for `Sample` to report.
-void ApplyCap(float cap, std::span<float> logits) {
-  for (float& logit : logits) {
-    // This is several times as fast as std::tanh, and within 3e-7 of it.
-    if (std::isfinite(logit)) logit = cap - 2 * cap / (std::exp(2 * logit / cap) + 1);
-  }
-}
-
 }  // namespace
 
+absl::Status LogitCap::Prepare(ComputeBackend& backend, Stream& stream, float cap,
+                               std::int64_t columns) {
+  if (cap == 0) return absl::OkStatus();
+  NYBBLE_ASSIGN_OR_RETURN(memory_, backend.Allocate(kRows * columns * SizeOf(DType::kF32)));
+  const TensorView rows = memory_.View(DType::kF32, kRows, columns);
+  for (const auto& [row, value] :
+       {std::pair(kSlopeRow, 2.0 / cap), {kSpanRow, 2.0 * cap}, {kFloorRow, -cap}, {kZeroRow, 0}}) {
+    NYBBLE_RETURN_IF_ERROR(stream.Run(Fill{rows.Rows(row, 1), value}));
+  }
+  return stream.Synchronize();
+}
+
 absl::Status LogitCap::Queue(Stream& stream, std::span<const Draw> draws,
-                             const TensorView& logits) {
-  if (cap_ == 0) return absl::OkStatus();
-  const std::int64_t row_bytes = logits.columns * SizeOf(DType::kF32);
-  for (std::int64_t row = 0; row < logits.rows; ++row) {
-    const std::int64_t first = row;
-    while (row < logits.rows && NeedsCap(draws[row])) ++row;
-    if (row == first) continue;
-    if (pinned_.size() < logits.rows * row_bytes) {
-      NYBBLE_ASSIGN_OR_RETURN(pinned_,
-                              backend_->Allocate(logits.rows * row_bytes, MemoryKind::kPinned));
-    }
-    const std::span bytes = pinned_.bytes().first((row - first) * row_bytes);
-    const auto apply = [cap = cap_](std::span<const TensorView> views) {
-      ApplyCap(cap, std::span(static_cast<float*>(views[0].data), views[0].columns));
-    };
-    NYBBLE_RETURN_IF_ERROR(stream.Run(Download{.from = logits.Address(first, 0), .to = bytes}));
-    NYBBLE_RETURN_IF_ERROR(stream.Run(
-        HostFunction{apply, {pinned_.View(DType::kF32, 1, (row - first) * logits.columns)}}));
-    NYBBLE_RETURN_IF_ERROR(stream.Run(Upload{.from = bytes, .to = logits.Address(first, 0)}));
+                             const TensorView& logits) const {
+  if (memory_.size() == 0) return absl::OkStatus();
+  for (std::int64_t first = 0; first < logits.rows;) {
+    std::int64_t end = first;
+    while (end < logits.rows && end - first < kRows - kFirstWorkRow && NeedsCap(draws[end])) ++end;
+    if (end != first) NYBBLE_RETURN_IF_ERROR(QueueRows(stream, logits.Rows(first, end - first)));
+    first = end != first ? end : first + 1;
   }
   return absl::OkStatus();
+}
+
+absl::Status LogitCap::QueueRows(Stream& stream, const TensorView& logits) const {
+  const TensorView rows = memory_.View(DType::kF32, kRows, logits.columns);
+  const auto repeated = [&](CapRow row) {
+    TensorView view = rows.Rows(row, 1);
+    view.rows = logits.rows;
+    view.row_stride = 0;
+    return view;
+  };
+  const TensorView gate = rows.Rows(kFirstWorkRow, logits.rows);
+  NYBBLE_RETURN_IF_ERROR(
+      stream.Run(GatedActivation{logits, repeated(kSlopeRow), gate, Activation::kNone}));
+  // A logit that is not finite becomes NaN, for `Sample` to report. The sigmoid would hide it.
+  NYBBLE_RETURN_IF_ERROR(
+      stream.Run(GatedActivation{logits, repeated(kZeroRow), logits, Activation::kNone}));
+  NYBBLE_RETURN_IF_ERROR(
+      stream.Run(SigmoidGate{gate, repeated(kSpanRow), logits, /*accumulate=*/true}));
+  return stream.Run(Add{logits, rows.Rows(kFloorRow, 1), logits});
 }
 
 }  // namespace nybble::models

@@ -1,6 +1,7 @@
 #ifndef NYBBLE_MODELS_ENGINE_LOGIT_CAP_H_
 #define NYBBLE_MODELS_ENGINE_LOGIT_CAP_H_
 
+#include <cstdint>
 #include <span>
 
 #include "absl/status/status.h"
@@ -9,21 +10,22 @@
 
 namespace nybble::models {
 
-// Replaces each logit y by cap * tanh(y / cap). No operation has tanh, so the host does it, and
-// only for draws that need it. A greedy one does not, since the logits keep their order.
+// Replaces each logit y by cap * tanh(y / cap), for the draws that need it. A greedy one does not,
+// since the logits keep their order.
 class LogitCap {
  public:
-  // A cap of zero does nothing.
-  LogitCap(ComputeBackend& backend, float cap) : backend_(&backend), cap_(cap) {}
+  // The rows of logits that it takes memory for: four of constants, and the rest to work in.
+  static constexpr std::int64_t kRows = 20;
 
-  // There is a draw for each row, and the rows are contiguous. Between two waits, no call may have
-  // more rows than the first.
-  absl::Status Queue(Stream& stream, std::span<const Draw> draws, const TensorView& logits);
+  // A cap of zero does nothing, as before this call.
+  absl::Status Prepare(ComputeBackend& backend, Stream& stream, float cap, std::int64_t columns);
+  // There is a draw for each row.
+  absl::Status Queue(Stream& stream, std::span<const Draw> draws, const TensorView& logits) const;
 
  private:
-  ComputeBackend* backend_;
-  float cap_;
-  Buffer pinned_;
+  absl::Status QueueRows(Stream& stream, const TensorView& logits) const;
+
+  Buffer memory_;
 };
 
 }  // namespace nybble::models

@@ -81,6 +81,8 @@ absl::StatusOr<Runner> Runner::Prepare(ComputeBackend& backend, const Model& mod
   Runner runner(backend, model, options, std::move(decoder), std::move(sampler));
   NYBBLE_ASSIGN_OR_RETURN(runner.stream_, backend.CreateStream());
   NYBBLE_ASSIGN_OR_RETURN(runner.lockstep_, Lockstep::Create(backend, model.ranks));
+  NYBBLE_RETURN_IF_ERROR(runner.cap_.Prepare(backend, runner.stream_, model.config.logit_cap,
+                                             model.vocabulary_size()));
   NYBBLE_RETURN_IF_ERROR(runner.ReserveLogits(options.sequences));
   NYBBLE_ASSIGN_OR_RETURN(runner.cache_tokens_, ChooseCacheSize(backend, model, options));
   return runner;

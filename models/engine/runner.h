@@ -60,7 +60,6 @@ class Runner {
         model_(&model),
         options_(options),
         decoder_(std::move(decoder)),
-        cap_(backend, model.config.logit_cap),
         sampler_(std::move(sampler)) {}
 
   // Each of these two may fail on one rank alone.
