@@ -68,6 +68,8 @@ models_objects = static_library(
   'engine/sampler.cc',
   'engine/scheduler.cc',
   'engine/state_pool.cc',
+  'engine/step_inputs.cc',
+  'engine/step_shape.cc',
   'engine/window_pages.cc',
   'language_model.cc',
   'tokens.cc',

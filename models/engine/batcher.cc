@@ -62,7 +62,7 @@ void Batcher::Compute(std::span<const Chunk> batch) {
   }
   if (chunks.empty()) return;
 
-  const absl::Status status = runner_.Run(chunks, draws);
+  const absl::Status status = runner_.Run(chunks, draws, GoesOnAlone(chunks.front()));
   if (absl::IsInternal(status)) health_ = status;
   std::span<Draw> rest = draws;
   for (const Chunk& chunk : chunks) {
@@ -77,6 +77,10 @@ void Batcher::Compute(std::span<const Chunk> batch) {
       Compute({&chunk, 1});
     }
   }
+}
+
+bool Batcher::GoesOnAlone(const Chunk& chunk) const {
+  return replies_.size() == 1 && replies_.at(chunk.id).RoomAfter(chunk.end() - 1) != 0;
 }
 
 void Batcher::Accept(const Chunk& chunk, std::span<Draw> draws) {

@@ -31,6 +31,7 @@ class Batcher {
 
  private:
   void Compute(std::span<const Chunk> batch);
+  bool GoesOnAlone(const Chunk& chunk) const;
   void Accept(const Chunk& chunk, std::span<Draw> draws);
   void Fail(RequestId id, const absl::Status& status);
   // Takes the request's output, and lets go of the request if that is its last.

@@ -19,6 +19,8 @@ struct Draw {
 
   // Its token is negative if `Sample` found none. Its position is left to the caller.
   Prediction result = {};
+
+  bool met_nan() const { return result.actual.token == Sample::kNotFinite; }
 };
 
 }  // namespace nybble::models

@@ -111,6 +111,11 @@ absl::StatusOr<Draw> Reply::DrawAfter(std::int64_t position) {
   return draw;
 }
 
+std::int64_t Reply::RoomAfter(std::int64_t position) const {
+  if (IsInPrompt(position + 1)) return 0;
+  return std::min(request_.most_tokens - std::ssize(generated_), context_ - position) - 1;
+}
+
 std::vector<LogitEdit> Reply::Edits() const {
   const Sampling& sampling = request_.sampling;
   std::vector<LogitEdit> edits;

@@ -29,6 +29,9 @@ class Reply {
 
   // For the logits of the token at `position`. It may be asked again, if computing them failed.
   absl::StatusOr<Draw> DrawAfter(std::int64_t position);
+  // How many more tokens it may read after the one at `position`, if nothing ends it early. Zero
+  // while it predicts its prompt.
+  std::int64_t RoomAfter(std::int64_t position) const;
   // Returns the token to read next, if this one was generated and there is more to come.
   std::optional<Token> Accept(std::int64_t position, Prediction result);
   // The cache now holds its tokens up to `end`, of which this step read those from `start` on.

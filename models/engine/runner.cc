@@ -1,32 +1,15 @@
 #include "models/engine/runner.h"
 
 #include <algorithm>
-#include <array>
-#include <bit>
 #include <chrono>
-#include <numeric>
+#include <cmath>
 
 #include "absl/hash/hash.h"
-#include "base/arithmetic.h"
 #include "base/status.h"
 #include "models/engine/cache_size.h"
 
 namespace nybble::models {
 namespace {
-
-// Up to here every batch size has a graph. Beyond it, sizes go up by a third or a half.
-constexpr std::int64_t kExactSizes = 8;
-// Attention launches work for the longest context that it may meet, so those of up to so many
-// tokens have their own graphs.
-constexpr std::array<std::int64_t, 2> kShortContexts = {512, 2048};
-
-std::int64_t PagesOf(const Chunk& chunk) { return CeilDiv(chunk.end(), kPageTokens); }
-
-std::int64_t PaddedSize(std::int64_t size) {
-  if (size <= kExactSizes) return size;
-  const auto power = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(size)));
-  return RoundUp(size, power / 2);
-}
 
 std::uint64_t DigestOf(const EngineOptions& options) {
   std::uint64_t digest = 0;
@@ -51,6 +34,10 @@ std::uint64_t DigestOf(std::span<const Draw> draws) {
   std::uint64_t digest = 0;
   for (const Draw& draw : draws) digest = Digest(digest, draw.result.actual.token);
   return digest;
+}
+
+bool MayAllowNoToken(const Draw& draw) {
+  return !draw.mask.empty() || std::ranges::count(draw.edits, -INFINITY, &LogitEdit::bias) != 0;
 }
 
 }  // namespace
@@ -94,11 +81,8 @@ absl::Status Runner::AllocateCache() {
   options_.sequences = SequencesFor(cache_tokens_, options_);
   options_.context = std::min(options_.context != 0 ? options_.context : config.trained_context,
                               options_.cache_tokens);
-  // Graphs know where the inputs lie, so these never move.
-  const std::int64_t sequence_words =
-      4 + (window() != 0 ? 2 : 1) * CeilDiv(options_.context, kPageTokens);
-  NYBBLE_RETURN_IF_ERROR(inputs_.Reset(*backend_, options_.batch * (3 + SampleSettings::kWords) +
-                                                      options_.sequences * sequence_words + 1));
+  NYBBLE_RETURN_IF_ERROR(inputs_.Allocate(
+      *backend_, options_, {window() != 0, cache_tokens_.states != 0, config.temperature}));
   for (int index = 0; index < std::ssize(config.layers); ++index) {
     ComputeBackend& backend = index < model_->placement.host_layers ? *model_->host : *backend_;
     NYBBLE_RETURN_IF_ERROR(WithContext(
@@ -116,154 +100,113 @@ absl::Status Runner::ReserveLogits(std::int64_t rows) {
   return absl::OkStatus();
 }
 
-absl::Status Runner::Run(std::span<const Chunk> chunks, std::span<Draw> draws) {
-  const Shape shape = ShapeOf(chunks);
-  const absl::StatusOr<Pass> pass = CatchOutOfMemory([&] { return Stage(shape, chunks, draws); });
+bool Runner::Ahead::IsAllOf(std::span<const Chunk> chunks) const {
+  const Chunk& chunk = chunks.front();
+  return chunks.size() == 1 && chunk.id == id && chunk.start == position && chunk.wanted == 1 &&
+         chunk.tokens.size() == 1 && chunk.tokens.front() == token;
+}
+
+absl::Status Runner::Run(std::span<const Chunk> chunks, std::span<Draw> draws, bool goes_on) {
+  const bool is_queued = ahead_ && ahead_->IsAllOf(chunks);
+  if (std::exchange(ahead_, std::nullopt) && !is_queued) NYBBLE_RETURN_IF_ERROR(Abandon());
+  const StepShape shape = ShapeOf(chunks);
+  const bool had_graph = FindGraph(shape) != nullptr;
+  const bool runs_ahead = goes_on && had_graph && CanRunAhead(shape, chunks.front(), draws);
+
+  const absl::StatusOr<Pass> pass = CatchOutOfMemory([&]() -> absl::StatusOr<Pass> {
+    NYBBLE_RETURN_IF_ERROR(sampler_.Stage(stream_, draws));
+    return is_queued ? Pass() : Send(shape, chunks);
+  });
+  const auto queue = [&]() -> absl::Status {
+    if (!shape.has_graph) return QueueUncaptured(shape, *pass, draws);
+    if (!is_queued) NYBBLE_RETURN_IF_ERROR(QueueDecoding(shape, *pass));
+    if (runs_ahead) return DrawAndRunAhead(shape, chunks.front(), draws);
+    return QueueDraws(draws, 0, Logits(std::ssize(draws)));
+  };
   absl::Status status = lockstep_.CheckAlike(pass.status(), DigestOf(chunks), "their requests");
-  if (status.ok()) status = CatchOutOfMemory([&] { return Queue(shape, *pass, draws); });
+  if (status.ok()) status = CatchOutOfMemory(queue);
+  if (runs_ahead && absl::IsInvalidArgument(status)) {
+    // A kernel may have reported it while it ran ahead.
+    NYBBLE_RETURN_IF_ERROR(Abandon());
+    return Run(chunks, draws);
+  }
   // It waits even if queueing failed, so that no work is left that uses the host's memory.
-  const absl::Status waited = stream_.Synchronize();
-  if (status.ok() || absl::IsInternal(waited)) status = waited;
+  if (!runs_ahead || !status.ok()) {
+    const absl::Status waited = stream_.Synchronize();
+    if (status.ok() || absl::IsInternal(waited)) status = waited;
+  }
   if (status.ok()) sampler_.Collect(draws);
   status = lockstep_.CheckAlike(status, DigestOf(draws), "the tokens that they draw");
-  needs_clearing_ = !status.ok() || std::ranges::any_of(draws, [](const Draw& draw) {
-    return draw.result.actual.token == Sample::kNotFinite;
-  });
-  return status;
+  const bool is_sound = status.ok() && std::ranges::none_of(draws, &Draw::met_nan);
+  sound_shape_ = is_sound ? std::optional(shape) : std::nullopt;
+  if (!status.ok() && !had_graph) graphs_.erase(shape);
+  if (!runs_ahead || !status.ok()) return status;
+  if (!is_sound) return Abandon();
+  ahead_ = {chunks.front().id, chunks.front().end(), draws.front().result.actual.token};
+  return absl::OkStatus();
 }
 
-Runner::Shape Runner::ShapeOf(std::span<const Chunk> chunks) const {
-  Shape shape = {.sequences = std::ssize(chunks)};
-  for (const Chunk& chunk : chunks) {
-    shape.tokens += std::ssize(chunk.tokens);
-    shape.longest = std::max(shape.longest, std::ssize(chunk.tokens));
-    shape.draws += chunk.wanted;
-    shape.pages = std::max(shape.pages, PagesOf(chunk));
-  }
-  const std::int64_t size = std::min(PaddedSize(shape.sequences), options_.sequences);
-  // On a CPU a row of padding costs far more than a graph saves.
-  const bool can_pad = size == shape.sequences || backend_->Describe().backend != "cpu";
+StepShape Runner::ShapeOf(std::span<const Chunk> chunks) const {
+  const StepShape shape = StepShape::Of(chunks);
   // Work on the host cannot be captured, and a capture that failed on one rank would hang the
   // others.
-  const bool can_capture = model_->host == nullptr && model_->ranks.ranks() <= 1;
-  if (shape.longest != 1 || shape.draws != shape.sequences || !can_pad || !can_capture)
-    return shape;
-  std::int64_t context = options_.context;
-  for (const std::int64_t tokens : kShortContexts) {
-    if (shape.pages * kPageTokens <= tokens) context = std::min(context, tokens);
-  }
-  return {.tokens = size,
-          .sequences = size,
-          .longest = 1,
-          .draws = size,
-          .pages = CeilDiv(context, kPageTokens),
-          .has_graph = true};
+  if (model_->host != nullptr || model_->ranks.ranks() > 1) return shape;
+  // On a CPU a row of padding costs far more than a graph saves.
+  return shape.ForGraph(options_, /*may_pad=*/!IsOnCpu());
 }
 
-absl::StatusOr<Pass> Runner::Stage(const Shape& shape, std::span<const Chunk> chunks,
-                                   std::span<const Draw> draws) {
+const Graph* Runner::FindGraph(const StepShape& shape) const {
+  const auto found = graphs_.find(shape);
+  return found != graphs_.end() && found->second ? &*found->second : nullptr;
+}
+
+absl::Status Runner::Abandon() {
+  sound_shape_.reset();
+  const absl::Status status = stream_.Synchronize();
+  return absl::IsInternal(status) ? status : absl::OkStatus();
+}
+
+absl::StatusOr<Pass> Runner::Send(const StepShape& shape, std::span<const Chunk> chunks) {
   if (shape.draws > options_.sequences) NYBBLE_RETURN_IF_ERROR(ReserveLogits(RowsAtOnce()));
-  if (needs_clearing_) NYBBLE_RETURN_IF_ERROR(decoder_.Clear(stream_));
-  NYBBLE_RETURN_IF_ERROR(inputs_.Reset(*backend_, 0));
-  const Staging::Place tokens = inputs_.Add(1, shape.tokens);
-  const Staging::Place positions = inputs_.Add(1, shape.tokens);
-  const Staging::Place offsets = inputs_.Add(1, shape.sequences + 1);
-  const Staging::Place lengths = inputs_.Add(1, shape.sequences);
-  const Staging::Place sources = inputs_.Add(1, cache_tokens_.states != 0 ? shape.sequences : 0);
-  const Staging::Place destinations = inputs_.Add(1, sources.view.columns);
-  const Staging::Place settings = inputs_.Add(shape.draws, SampleSettings::kWords);
-  // Contexts that are too short for it to matter have graphs without it.
-  const std::optional<QueryTemperature>& temperature = model_->config.temperature;
-  const bool scales_queries = temperature && shape.pages * kPageTokens > temperature->span;
-  const Staging::Place scales = inputs_.Add(scales_queries ? shape.tokens : 0, 1);
-  // The table is last and transposed, so that only as much is sent as the longest context needs.
-  const std::int64_t used_pages = PagesOf(std::ranges::max(chunks, {}, PagesOf));
-  // That of the layers with a window lies beside it, if they have their own.
-  const std::int64_t window_column = window() != 0 ? shape.sequences : 0;
-  const Staging::Place pages = inputs_.Add(used_pages, window_column + shape.sequences);
-  const auto table = [&](std::int64_t column) {
-    return pages.view.Rows(0, shape.pages).Columns(column, shape.sequences).Transposed();
-  };
-
-  wanted_.clear();
-  std::int64_t row = 0;
-  for (std::int64_t index = 0; index < std::ssize(chunks); ++index) {
-    const Chunk& chunk = chunks[index];
-    offsets.words[index] = static_cast<std::int32_t>(row);
-    lengths.words[index] = static_cast<std::int32_t>(chunk.end());
-    if (cache_tokens_.states != 0) {
-      sources.words[index] = chunk.state_source;
-      destinations.words[index] = chunk.state_destination;
-    }
-    for (std::int64_t page = 0; page < PagesOf(chunk); ++page) {
-      pages.words[page * pages.view.columns + index] = chunk.pages[page];
-      pages.words[page * pages.view.columns + window_column + index] = chunk.window_pages[page];
-    }
-    std::ranges::copy(chunk.tokens, &tokens.words[row]);
-    const std::span own_positions = positions.words.subspan(row, chunk.tokens.size());
-    std::iota(own_positions.begin(), own_positions.end(), chunk.start);
-    row += std::ssize(chunk.tokens);
-    if (!wanted_.empty() && wanted_.back().first + wanted_.back().count == row - chunk.wanted) {
-      wanted_.back().count += chunk.wanted;
-    } else if (chunk.wanted != 0) {
-      wanted_.push_back({row - chunk.wanted, chunk.wanted});
-    }
-  }
-  // Padding is empty sequences, and rows that belong to none.
-  std::ranges::fill(tokens.words.subspan(row), tokens.words.front());
-  std::ranges::fill(positions.words.subspan(row), 0);
-  std::ranges::fill(offsets.words.subspan(chunks.size()), row);
-  std::ranges::fill(lengths.words.subspan(chunks.size()), 0);
-  if (shape.has_graph) wanted_ = {{0, shape.tokens}};
-  for (std::size_t i = 0; i < scales.words.size(); ++i) {
-    scales.words[i] = std::bit_cast<std::int32_t>(temperature->At(positions.words[i]));
-  }
-  const TensorView scales_view = {scales.view.data, DType::kF32, shape.tokens, 1};
-
-  NYBBLE_RETURN_IF_ERROR(sampler_.Stage(stream_, draws, settings));
+  if (!sound_shape_) NYBBLE_RETURN_IF_ERROR(decoder_.Clear(stream_));
+  const Pass pass = inputs_.Stage(shape, chunks);
   NYBBLE_RETURN_IF_ERROR(inputs_.Send(stream_));
-  // If that copy failed, the step would follow an old page table, into other requests' pages.
-  NYBBLE_RETURN_IF_ERROR(stream_.Synchronize());
-  return Pass{.tokens = tokens.view,
-              .positions = positions.view,
-              .wanted = wanted_,
-              .offsets = offsets.view,
-              .lengths = lengths.view,
-              .pages = table(0),
-              .longest = static_cast<int>(shape.longest),
-              .window_pages = table(window_column),
-              .state_sources = sources.view,
-              .state_destinations = destinations.view,
-              .context = options_.context,
-              .query_scales = scales_queries ? std::optional(scales_view) : std::nullopt};
+  // If that copy failed, the step would follow an old page table, into other requests' pages. The
+  // last step's graph would only do that step again, which harms nothing, and so needs no wait.
+  if (!shape.has_graph || shape != sound_shape_) NYBBLE_RETURN_IF_ERROR(stream_.Synchronize());
+  return pass;
 }
 
-Pass Runner::OnHost(Pass pass) const {
-  for (TensorView* view : {&pass.tokens, &pass.positions, &pass.offsets, &pass.lengths, &pass.pages,
-                           &pass.window_pages, &pass.state_sources, &pass.state_destinations}) {
-    *view = inputs_.OnHost(*view);
-  }
-  if (pass.query_scales) pass.query_scales = inputs_.OnHost(*pass.query_scales);
-  return pass;
+// A batch seldom keeps its requests for long, and each change would waste a whole step. The next
+// token must lie in a page that the sequence has, where nothing reads it if it is abandoned.
+bool Runner::CanRunAhead(const StepShape& shape, const Chunk& chunk,
+                         std::span<const Draw> draws) const {
+  return shape.tokens == 1 && chunk.end() % kPageTokens != 0 && cache_tokens_.states == 0 &&
+         !MayAllowNoToken(draws.front()) && !IsOnCpu();
+}
+
+absl::Status Runner::DrawAndRunAhead(const StepShape& shape, Chunk chunk, std::span<Draw> draws) {
+  ++chunk.start;
+  // The draw writes its token among the next step's inputs, just before they are sent.
+  sampler_.DrawInto(inputs_.OnHost(inputs_.Stage(shape, {&chunk, 1})).tokens);
+  NYBBLE_RETURN_IF_ERROR(QueueDraws(draws, 0, Logits(1)));
+  NYBBLE_ASSIGN_OR_RETURN(const Event drawn, stream_.Record());
+  NYBBLE_RETURN_IF_ERROR(inputs_.Send(stream_));
+  NYBBLE_RETURN_IF_ERROR(stream_.Replay(*FindGraph(shape)));
+  return drawn.Synchronize();
 }
 
 std::int64_t Runner::RowsAtOnce() const { return std::max(options_.sequences, kScoredRows); }
 
-absl::Status Runner::Queue(const Shape& shape, const Pass& pass, std::span<Draw> draws) {
+absl::Status Runner::QueueUncaptured(const StepShape& shape, const Pass& pass,
+                                     std::span<Draw> draws) {
   const std::int64_t at_once = RowsAtOnce();
-  const auto logits = [&](std::int64_t rows) {
-    return logits_.View(DType::kF32, rows, model_->vocabulary_size());
-  };
-  if (shape.has_graph) {
-    NYBBLE_RETURN_IF_ERROR(QueueDecoding(shape, pass, logits(shape.draws)));
-    return QueueDraws(draws, 0, logits(std::ssize(draws)));
-  }
   NYBBLE_ASSIGN_OR_RETURN(const TensorView states,
-                          decoder_.RunLayers(stream_, cache_, pass, OnHost(pass)));
+                          decoder_.RunLayers(stream_, cache_, pass, inputs_.OnHost(pass)));
   for (std::int64_t first = 0; first < shape.draws; first += at_once) {
     const std::int64_t rows = std::min(at_once, shape.draws - first);
-    NYBBLE_RETURN_IF_ERROR(decoder_.RunOutput(stream_, states.Rows(first, rows), logits(rows)));
-    NYBBLE_RETURN_IF_ERROR(QueueDraws(draws, first, logits(rows)));
+    NYBBLE_RETURN_IF_ERROR(decoder_.RunOutput(stream_, states.Rows(first, rows), Logits(rows)));
+    NYBBLE_RETURN_IF_ERROR(QueueDraws(draws, first, Logits(rows)));
   }
   return absl::OkStatus();
 }
@@ -274,11 +217,11 @@ absl::Status Runner::QueueDraws(std::span<Draw> draws, std::int64_t first,
   return sampler_.Queue(stream_, draws, first, logits);
 }
 
-absl::Status Runner::QueueDecoding(const Shape& shape, const Pass& pass, const TensorView& logits) {
+absl::Status Runner::QueueDecoding(const StepShape& shape, const Pass& pass) {
   const auto queue = [&]() -> absl::Status {
     NYBBLE_ASSIGN_OR_RETURN(const TensorView states,
-                            decoder_.RunLayers(stream_, cache_, pass, OnHost(pass)));
-    return decoder_.RunOutput(stream_, states, logits);
+                            decoder_.RunLayers(stream_, cache_, pass, inputs_.OnHost(pass)));
+    return decoder_.RunOutput(stream_, states, Logits(shape.draws));
   };
   const auto known = graphs_.find(shape);
   if (known == graphs_.end()) {

@@ -15,7 +15,8 @@
 #include "models/engine/logit_cap.h"
 #include "models/engine/sampler.h"
 #include "models/engine/scheduler.h"
-#include "models/engine/staging.h"
+#include "models/engine/step_inputs.h"
+#include "models/engine/step_shape.h"
 
 namespace nybble::models {
 
@@ -37,21 +38,21 @@ class Runner {
   // A random number, which every rank has alike.
   std::uint64_t entropy() const { return entropy_; }
 
-  // Reads the chunks into their pages, and makes a draw for each token that they want, in order. It
-  // is complete on return, even if it fails, and can then be tried again.
-  absl::Status Run(std::span<const Chunk> chunks, std::span<Draw> draws);
+  // Reads the chunks into their pages, and makes a draw for each token that they want, in order.
+  // That is complete on return, even if it fails, and can then be tried again.
+  //
+  // `goes_on` says that the next call is likely to read only the token that this one draws. The
+  // device may then start on that at once, and so need not wait for the host.
+  absl::Status Run(std::span<const Chunk> chunks, std::span<Draw> draws, bool goes_on = false);
 
  private:
-  // How a batch is laid out. A step of decoding is padded to one of a few, which each have a graph.
-  struct Shape {
-    std::int64_t tokens = 0;
-    std::int64_t sequences = 0;
-    std::int64_t longest = 0;
-    std::int64_t draws = 0;
-    std::int64_t pages = 0;  // The most that a sequence may have.
-    bool has_graph = false;
+  // A token whose logits are queued before any call has asked for them.
+  struct Ahead {
+    RequestId id;
+    std::int64_t position;
+    Token token;
 
-    friend auto operator<=>(const Shape&, const Shape&) = default;
+    bool IsAllOf(std::span<const Chunk> chunks) const;
   };
 
   Runner(ComputeBackend& backend, const Model& model, const EngineOptions& options, Decoder decoder,
@@ -67,15 +68,23 @@ class Runner {
                                         const EngineOptions& options);
   absl::Status AllocateCache();
 
-  Shape ShapeOf(std::span<const Chunk> chunks) const;
-  absl::StatusOr<Pass> Stage(const Shape& shape, std::span<const Chunk> chunks,
-                             std::span<const Draw> draws);
-  Pass OnHost(Pass pass) const;
-  absl::Status Queue(const Shape& shape, const Pass& pass, std::span<Draw> draws);
-  absl::Status QueueDecoding(const Shape& shape, const Pass& pass, const TensorView& logits);
+  bool IsOnCpu() const { return backend_->Describe().backend == "cpu"; }
+  StepShape ShapeOf(std::span<const Chunk> chunks) const;
+  const Graph* FindGraph(const StepShape& shape) const;
+  // It waits for the work, but leaves alone a failure that was only that work's.
+  absl::Status Abandon();
+  absl::StatusOr<Pass> Send(const StepShape& shape, std::span<const Chunk> chunks);
+  absl::Status QueueUncaptured(const StepShape& shape, const Pass& pass, std::span<Draw> draws);
+  absl::Status QueueDecoding(const StepShape& shape, const Pass& pass);
+  bool CanRunAhead(const StepShape& shape, const Chunk& chunk, std::span<const Draw> draws) const;
+  // Queues the draw and then the next token's pass, and waits for the draw alone.
+  absl::Status DrawAndRunAhead(const StepShape& shape, Chunk chunk, std::span<Draw> draws);
   // For as many draws from `first` on as there are rows of logits.
   absl::Status QueueDraws(std::span<Draw> draws, std::int64_t first, const TensorView& logits);
   std::int64_t RowsAtOnce() const;  // Of logits.
+  TensorView Logits(std::int64_t rows) const {
+    return logits_.View(DType::kF32, rows, model_->vocabulary_size());
+  }
   absl::Status ReserveLogits(std::int64_t rows);
 
   ComputeBackend* backend_;
@@ -88,12 +97,13 @@ class Runner {
   std::uint64_t entropy_ = 0;
   CacheTokens cache_tokens_;
   KvCache cache_;
-  Staging inputs_;
-  std::vector<RowRun> wanted_;
+  StepInputs inputs_;
   Buffer logits_;
-  bool needs_clearing_ = true;
+  // That of the last step, unless it failed, met a NaN or was abandoned.
+  std::optional<StepShape> sound_shape_;
+  std::optional<Ahead> ahead_;
   // A shape is first run uncaptured, which grows the scratch and loads the kernels.
-  std::map<Shape, std::optional<Graph>> graphs_;
+  std::map<StepShape, std::optional<Graph>> graphs_;
   Stream stream_;  // Last, so that it waits for its work before the memory is freed.
 };
 

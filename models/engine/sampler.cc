@@ -14,14 +14,14 @@ absl::StatusOr<Sampler> Sampler::Create(ComputeBackend& backend, std::int64_t mo
     return sampler.memory_.New(dtype, rows, columns, MemoryKind::kPinned);
   };
   Sample& all = sampler.all_;
-  NYBBLE_ASSIGN_OR_RETURN(all.ids, pinned(DType::kI32, 1, most_draws));
+  NYBBLE_ASSIGN_OR_RETURN(all.settings, pinned(DType::kI32, most_draws, SampleSettings::kWords));
+  NYBBLE_ASSIGN_OR_RETURN(sampler.own_ids_, pinned(DType::kI32, 1, most_draws));
   NYBBLE_ASSIGN_OR_RETURN(all.scores, pinned(DType::kF32, most_draws, 1 + Sample::kMostLikeliest));
   NYBBLE_ASSIGN_OR_RETURN(all.likeliest, pinned(DType::kI32, most_draws, Sample::kMostLikeliest));
   return sampler;
 }
 
-absl::Status Sampler::Stage(Stream& stream, std::span<const Draw> draws,
-                            const Staging::Place& settings) {
+absl::Status Sampler::Stage(Stream& stream, std::span<const Draw> draws) {
   std::int64_t edit_count = 0;
   std::int64_t mask_count = 0;
   std::int64_t mask_words = 0;
@@ -34,11 +34,11 @@ absl::Status Sampler::Stage(Stream& stream, std::span<const Draw> draws,
       edits_.Reset(*backend_, edit_count * LogitEdit::kWords + mask_count * mask_words));
   const Staging::Place edits = edits_.Add(edit_count, LogitEdit::kWords);
   const Staging::Place masks = edits_.Add(mask_count, mask_words);
-  all_.settings = settings.view;
+  all_.ids = own_ids_;
   all_.edits = edit_count != 0 ? std::optional(edits.view) : std::nullopt;
   all_.masks = mask_count != 0 ? std::optional(masks.view) : std::nullopt;
 
-  auto* row = reinterpret_cast<SampleSettings*>(settings.words.data());
+  auto* row = static_cast<SampleSettings*>(all_.settings.data);
   std::int32_t next_edit = 0;
   std::int32_t next_mask = 0;
   for (const Draw& draw : draws) {
@@ -53,7 +53,7 @@ absl::Status Sampler::Stage(Stream& stream, std::span<const Draw> draws,
     }
     ++row;
   }
-  return edits_.Send(stream);
+  return edit_count + mask_count != 0 ? edits_.Send(stream) : absl::OkStatus();
 }
 
 absl::Status Sampler::Queue(Stream& stream, std::span<Draw> draws, std::int64_t first,

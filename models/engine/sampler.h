@@ -17,8 +17,9 @@ class Sampler {
  public:
   static absl::StatusOr<Sampler> Create(ComputeBackend& backend, std::int64_t most_draws);
 
-  // `settings` has a row for each, and the caller sends it.
-  absl::Status Stage(Stream& stream, std::span<const Draw> draws, const Staging::Place& settings);
+  absl::Status Stage(Stream& stream, std::span<const Draw> draws);
+  // The staged draws' tokens go to that pinned memory.
+  void DrawInto(const TensorView& ids) { all_.ids = ids; }
   // For as many draws from `first` on as there are rows of logits.
   absl::Status Queue(Stream& stream, std::span<Draw> draws, std::int64_t first,
                      const TensorView& logits) const;
@@ -31,7 +32,8 @@ class Sampler {
   ComputeBackend* backend_;
   Matrices memory_;
   Staging edits_;
-  Sample all_;  // Its outputs are pinned, which spares a copy.
+  Sample all_;  // Its settings and its outputs are pinned, which spares two copies.
+  TensorView own_ids_;
 };
 
 }  // namespace nybble::models

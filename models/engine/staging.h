@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "base/status.h"
 #include "nybble/compute_backend.h"
@@ -31,6 +32,17 @@ class Staging {
     return absl::OkStatus();
   }
 
+  // For one that will not grow. With these in place of `Reset`, it can be filled while the last
+  // copy is queued.
+  absl::Status AddSpare(ComputeBackend& backend) {
+    NYBBLE_ASSIGN_OR_RETURN(spare_, backend.Allocate(host_.size(), MemoryKind::kPinned));
+    return absl::OkStatus();
+  }
+  void ResetToSpare() {
+    used_ = 0;
+    std::swap(host_, spare_);
+  }
+
   Place Add(std::int64_t rows, std::int64_t columns) {
     const std::int64_t first = used_;
     used_ += rows * columns;
@@ -54,6 +66,7 @@ class Staging {
 
   Buffer device_;
   Buffer host_;
+  Buffer spare_;
   std::int64_t used_ = 0;
 };
 

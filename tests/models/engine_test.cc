@@ -33,8 +33,102 @@ TEST_F(Engines, AStepOfDecodingIsOneReplay) {
   mock_->ClearLog();
   for (int step = 0; step < 5; ++step) ASSERT_OK(loaded.engine.Step());
   EXPECT_EQ(Count(CallKind::kReplay), 5);
-  EXPECT_EQ(Count(CallKind::kSynchronize), 10);
-  EXPECT_EQ(mock_->Calls().size(), 25);  // And an Upload and a Sample.
+  EXPECT_EQ(Count(CallKind::kSynchronize), 5);
+  EXPECT_EQ(mock_->Calls().size(), 20);  // And an Upload and a Sample.
+}
+
+TEST_F(Engines, ALoneRequestsNextTokenIsQueuedBeforeItWaits) {
+  LoadedModel loaded = Start({});
+  ASSERT_OK(loaded.engine.Submit(Ask({1, 2}, 9)));
+  for (int step = 0; step < 4; ++step) ASSERT_OK(loaded.engine.Step());
+  const auto calls_of_a_step = [&] {
+    mock_->ClearLog();
+    EXPECT_OK(loaded.engine.Step());
+    std::vector<CallKind> kinds;
+    for (const MockCall& call : mock_->Calls()) kinds.push_back(call.kind);
+    return kinds;
+  };
+  using enum CallKind;
+  for (int step = 4; step < 8; ++step) {
+    EXPECT_THAT(calls_of_a_step(),
+                ::testing::ElementsAre(kRun, kRecord, kRun, kReplay, kSynchronize));
+  }
+  EXPECT_THAT(calls_of_a_step(), ::testing::ElementsAre(kRun, kSynchronize));  // It is the last.
+}
+
+// The CPU backend never runs ahead, and has the mock's arithmetic.
+TEST_F(Engines, RunningAheadChangesNoToken) {
+  const EngineOptions options = {.batch_invariant = true};
+  LoadedModel calm =
+      LoadedModel::From(**CreateBackend("cpu"), RandomModel("llama"), options).value();
+  Request request = Ask(SomeTokens(5), 50);
+  request.sampling = {.temperature = 1, .seed = 1, .repeat_penalty = 2};
+  const Tokens expected = calm.engine.Generate(request).value().tokens;
+
+  LoadedModel loaded = Start(options);
+  for (const bool is_cancelled : {false, true}) {
+    for (int steps = 4; steps < 20; ++steps) {
+      ASSERT_OK_AND_ASSIGN(const RequestId first, loaded.engine.Submit(request));
+      Output whole;
+      for (int step = 0; step < steps; ++step) whole.Append(loaded.engine.Step().value().front());
+      if (is_cancelled) loaded.engine.Cancel(first);
+      ASSERT_EQ(loaded.engine.Generate(request).value().tokens, expected);
+      whole.Append(loaded.Drain().at(first));
+      ASSERT_EQ(whole.tokens,
+                Tokens(expected.begin(), expected.begin() + (is_cancelled ? steps : 50)));
+    }
+  }
+}
+
+TEST_F(Engines, AFaultWhileRunningAheadSpoilsNoTokenAndNoPage) {
+  Request request = Ask(SomeTokens(8), 12);
+  request.sampling = {.temperature = 1, .seed = 1};
+  const LanguageModel model = Start({}).model;
+  const EngineOptions options = {.sequences = 1, .batch_invariant = true};
+  const Tokens expected = Engine::Create(model, options)->Generate(request).value().tokens;
+  Request longer = Ask(request.prompt, 1);
+  longer.prompt.insert(longer.prompt.end(), expected.begin(), expected.end());
+  longer.logits = true;
+  const auto logits_of = [&](Engine& engine) {
+    return engine.Generate(longer).value().predictions.front().logits;
+  };
+  ASSERT_OK_AND_ASSIGN(Engine calm, Engine::Create(model, options));
+  const std::vector<float> logits = logits_of(calm);
+
+  using enum CallKind;
+  for (const auto& [call, deferred] : {std::pair(kRun, false),
+                                       {kRun, true},
+                                       {kReplay, false},
+                                       {kReplay, true},
+                                       {kRecord, false},
+                                       {kSynchronize, false}}) {
+    for (int nth = 1; nth <= (call == kRun ? 14 : 6); ++nth) {
+      ASSERT_OK_AND_ASSIGN(Engine engine, Engine::Create(model, options));
+      ASSERT_OK(engine.Submit(request));
+      Output whole;
+      for (int step = 0; !whole.is_finished(); ++step) {
+        if (step == 3) mock_->Inject({.call = call, .nth = nth, .deferred = deferred});
+        whole.Append(engine.Step().value().front());
+      }
+      EXPECT_THAT(whole.status, StatusIs(StatusCode::kResourceExhausted)) << call << " " << nth;
+      EXPECT_EQ(whole.tokens,
+                Tokens(expected.begin(), expected.begin() + std::ssize(whole.tokens)));
+      EXPECT_EQ(logits_of(engine), logits);
+    }
+  }
+}
+
+TEST_F(Engines, OnlyATokenThatIsReadCanFailARequestThatRunsAhead) {
+  for (const float poison : {NAN, INFINITY}) {
+    TestModel model = RecitingModel({10, 11, 12, 13, 14, 15, 2});
+    model.tensors["token_embd.weight"].values[32 * 2 + 3] = poison;
+    LoadedModel loaded = Start({}, model);
+    EXPECT_THAT(loaded.engine.Generate(Ask({10}, 9)), StatusIs(StatusCode::kDataLoss, "finite"));
+    mock_->ClearLog();  // The step that ran ahead had no token to read.
+    for (int i = 0; i < 2; ++i) {
+      EXPECT_EQ(loaded.engine.Generate({.prompt = {10}}).value().finish, Finish::kEnd);
+    }
+  }
 }
 
 TEST_F(Engines, ALayerIsSixFusedOperations) {
