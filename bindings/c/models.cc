@@ -119,7 +119,9 @@ absl::StatusOr<EngineOptions> ReadOptions(const NybbleEngineOptions* theirs) {
                            .reuse_prefixes = given.forget_prefixes == 0,
                            .batch_invariant = given.batch_invariant != 0,
                            .activations = narrower.To<DType>(given.activations, "activations"),
-                           .precision = narrower.To<Precision>(given.precision, "precision")};
+                           .precision = narrower.To<Precision>(given.precision, "precision"),
+                           .draft_tokens = given.draft_tokens};
+  if (given.draft_model != nullptr) options.draft_model = given.draft_model->value;
   if (given.sequences != 0) options.sequences = given.sequences;
   if (given.batch != 0) options.batch = given.batch;
   if (given.cache_type != 0)
@@ -266,7 +268,9 @@ NYBBLE_API NybbleStatus* nybble_output_list_get(const NybbleOutputList* list, si
                   .reused_tokens = ours.reused_tokens,
                   .finish = static_cast<NybbleFinish>(ours.finish),
                   .code = static_cast<NybbleCode>(ours.status.code()),
-                  .message = list->messages[index].c_str()},
+                  .message = list->messages[index].c_str(),
+                  .drafted_tokens = ours.drafted_tokens,
+                  .accepted_tokens = ours.accepted_tokens},
                  output);
   });
 }
@@ -314,7 +318,9 @@ NYBBLE_API NybbleStatus* nybble_engine_describe(const NybbleEngine* engine,
                   .running = usage.running,
                   .held_tokens = usage.held_tokens,
                   .preemptions = usage.preemptions,
-                  .is_idle = engine->value.IsIdle() ? 1 : 0},
+                  .is_idle = engine->value.IsIdle() ? 1 : 0,
+                  .drafted_tokens = usage.drafted_tokens,
+                  .accepted_tokens = usage.accepted_tokens},
                  info);
   });
 }

@@ -2,11 +2,13 @@
 #define NYBBLE_MODELS_ENGINE_BATCHER_H_
 
 #include <map>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "models/engine/draft_model.h"
 #include "models/engine/reply.h"
 #include "models/engine/runner.h"
 #include "models/engine/scheduler.h"
@@ -17,7 +19,7 @@ namespace nybble::models {
 // and their results to its reply.
 class Batcher {
  public:
-  explicit Batcher(Runner runner);
+  Batcher(Runner runner, std::optional<DraftModel> draft_model);
 
   const EngineOptions& options() const { return runner_.options(); }
   EngineUsage Usage() const;
@@ -30,18 +32,28 @@ class Batcher {
   std::vector<Output> Step();
 
  private:
-  void Compute(std::span<const Chunk> batch);
+  void Compute(std::span<const Chunk> batch, bool may_guess);
   bool GoesOnAlone(const Chunk& chunk) const;
-  void Accept(const Chunk& chunk, std::span<Draw> draws);
+  // Computes the chunks with guesses after them. If it returns false, they are still to be
+  // computed.
+  bool Speculate(std::span<Chunk> chunks);
+  // One for each chunk, with its pages. None unless some have room for a guess.
+  std::vector<Draft> StartDrafts(std::span<Chunk> chunks);
+  absl::StatusOr<std::vector<Draw>> Check(std::span<Draft> drafts);
+  // The last `guesses` of the chunk's tokens are not the request's yet.
+  void Accept(Chunk chunk, std::span<Draw> draws, std::int64_t guesses = 0);
   void Fail(RequestId id, const absl::Status& status);
   // Takes the request's output, and lets go of the request if that is its last.
   void Report(RequestId id);
 
   Runner runner_;
+  std::optional<DraftModel> draft_model_;
   Scheduler scheduler_;
   std::map<RequestId, Reply> replies_;
   std::vector<Output> outputs_;
   absl::Status health_;
+  std::int64_t drafted_tokens_ = 0;
+  std::int64_t accepted_tokens_ = 0;
 };
 
 }  // namespace nybble::models

@@ -7,6 +7,7 @@
 #include "base/arithmetic.h"
 #include "base/status.h"
 #include "models/engine/logit_cap.h"
+#include "models/engine/options.h"
 #include "nybble/extensions.h"
 
 namespace nybble::models {
@@ -94,6 +95,20 @@ absl::StatusOr<CacheTokens> FitCache(const ComputeBackend& backend, std::int64_t
   return Divide(room / 2, bytes, limits);
 }
 
+// The draft may be on another device, and then this leaves more room than it needs.
+absl::StatusOr<CacheTokens> FitBesideDraft(const ComputeBackend& backend, const Model& draft,
+                                           const EngineOptions& options, TokenBytes bytes,
+                                           const CacheLimits& limits) {
+  const TokenBytes own =
+      TokenBytes::Of(draft.config, 0, std::ssize(draft.layers), options.cache_type);
+  bytes.global += own.global + own.local;
+  NYBBLE_ASSIGN_OR_RETURN(const std::int64_t free_bytes, FreeBytesOf(backend));
+  const std::int64_t room =
+      free_bytes - WorkingBytes(draft.config, draft.vocabulary_size(), options);
+  return WithContext("with the draft model",
+                     FitCache(backend, std::max<std::int64_t>(0, room), bytes, limits));
+}
+
 }  // namespace
 
 absl::StatusOr<std::int64_t> FreeBytesOf(const ComputeBackend& backend) {
@@ -140,13 +155,13 @@ std::int64_t WorkingBytes(const Config& config, std::int64_t vocabulary_size,
   // As much again is for the backend's scratch.
   values *= 2 * static_cast<double>(options.batch);
   // The logits are allocated anew when a prompt is first scored.
-  values += static_cast<double>((options.sequences + kScoredRows) * vocabulary_size);
+  values += static_cast<double>((MostDecodedTokens(options) + kScoredRows) * vocabulary_size);
   if (config.logit_cap != 0) values += static_cast<double>(LogitCap::kRows * vocabulary_size);
   return static_cast<std::int64_t>(std::min(values * sizeof(float), 0x1p60));
 }
 
 absl::StatusOr<CacheTokens> ChooseCacheSize(const ComputeBackend& backend, const Model& model,
-                                            const EngineOptions& options) {
+                                            const EngineOptions& options, const Model* draft) {
   const Config& config = model.config;
   const std::int64_t context = RoundUp(
       options.context != 0 ? options.context : std::min(config.trained_context, kMostCacheTokens),
@@ -188,6 +203,11 @@ absl::StatusOr<CacheTokens> ChooseCacheSize(const ComputeBackend& backend, const
         const CacheTokens there,
         FitCache(*model.host, std::numeric_limits<std::int64_t>::max(), on_host, limits));
     tokens = {std::min(tokens.global, there.global), std::min(tokens.local, there.local)};
+  }
+  if (draft != nullptr) {
+    NYBBLE_ASSIGN_OR_RETURN(const CacheTokens both,
+                            FitBesideDraft(backend, *draft, options, on_device, limits));
+    tokens = {std::min(tokens.global, both.global), std::min(tokens.local, both.local)};
   }
   // A pool that cannot hold one window would stall a longer text.
   if (config.widest_window() != 0 && tokens.local < WindowTokens(config, options, 1)) {

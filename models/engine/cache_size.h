@@ -41,9 +41,11 @@ std::int64_t WorkingBytes(const Config& config, std::int64_t vocabulary_size,
                           const EngineOptions& options);
 
 // The options' `context` and `cache_tokens` are zero where free memory is to decide. `local` is at
-// most `global`. If it is less, layers with a window have a pool of pages of their own.
+// most `global`. If it is less, layers with a window have a pool of pages of their own. It leaves
+// room for `draft` to have `global` tokens in each of its layers.
 absl::StatusOr<CacheTokens> ChooseCacheSize(const ComputeBackend& backend, const Model& model,
-                                            const EngineOptions& options);
+                                            const EngineOptions& options,
+                                            const Model* draft = nullptr);
 
 // As many of the options' sequences as there are states for.
 std::int64_t SequencesFor(CacheTokens tokens, const EngineOptions& options);

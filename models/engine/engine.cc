@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 #include <mutex>
+#include <optional>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
@@ -21,14 +22,19 @@ void Output::Append(Output next) {
   id = next.id;
   read_tokens = next.read_tokens;
   reused_tokens = next.reused_tokens;
+  drafted_tokens = next.drafted_tokens;
+  accepted_tokens = next.accepted_tokens;
   finish = next.finish;
   status = std::move(next.status);
 }
 
 class Engine::State {
  public:
-  State(std::shared_ptr<const LanguageModel::State> model, models::Runner runner)
-      : model_(std::move(model)), entropy_(runner.entropy()), batcher_(std::move(runner)) {}
+  State(std::shared_ptr<const LanguageModel::State> model, models::Runner runner,
+        std::optional<models::DraftModel> draft_model)
+      : model_(std::move(model)),
+        entropy_(runner.entropy()),
+        batcher_(std::move(runner), std::move(draft_model)) {}
 
   const EngineOptions& options() const { return batcher_.options(); }
 
@@ -139,9 +145,17 @@ absl::StatusOr<Engine> Engine::Create(const LanguageModel& model, const EngineOp
         models::AgreeOn(model.state_->model.ranks, models::CheckOptions(options)));
     const EngineOptions used = models::AsUsed(options, model.trained_context());
     const LanguageModel::State& loaded = *model.state_;
+    const LanguageModel::State* draft = used.draft_model ? used.draft_model->state_.get() : nullptr;
+    NYBBLE_RETURN_IF_ERROR(
+        models::AgreeOn(loaded.model.ranks, models::CheckDrafting(loaded, draft, used)));
     NYBBLE_ASSIGN_OR_RETURN(models::Runner runner,
-                            models::Runner::Create(*loaded.backend, loaded.model, used));
-    return Engine(std::make_unique<State>(model.state_, std::move(runner)));
+                            models::Runner::Create(*loaded.backend, loaded.model, used,
+                                                   draft != nullptr ? &draft->model : nullptr));
+    std::optional<models::DraftModel> draft_model;
+    if (draft != nullptr) {
+      NYBBLE_ASSIGN_OR_RETURN(draft_model, models::DraftModel::Create(*draft, runner));
+    }
+    return Engine(std::make_unique<State>(model.state_, std::move(runner), std::move(draft_model)));
   });
 }
 

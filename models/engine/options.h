@@ -11,6 +11,11 @@
 
 namespace nybble::models {
 
+// A step that checks guesses has at most so many tokens. More would cost a GPU much more than one
+// for each request does.
+inline constexpr std::int64_t kMostCheckedTokens = 32;
+inline constexpr std::int64_t kMostDraftTokens = 15;
+
 inline absl::Status CheckOptions(const EngineOptions& options) {
   constexpr std::int64_t kMost = std::int64_t{1} << 30;
   for (const auto& [name, value, least] : {std::tuple("context", options.context, 0),
@@ -19,6 +24,10 @@ inline absl::Status CheckOptions(const EngineOptions& options) {
                                            {"cache_tokens", options.cache_tokens, 0}}) {
     if (value >= least && value <= kMost) continue;
     return InvalidArgument("%s is %d, but must be from %d to 2^30", name, value, least);
+  }
+  if (options.draft_tokens < 0 || options.draft_tokens > kMostDraftTokens) {
+    return InvalidArgument("draft_tokens is %d, but must be from 0 to %d", options.draft_tokens,
+                           kMostDraftTokens);
   }
   const DType cache = options.cache_type;
   if (cache != DType::kF16 && cache != DType::kBF16 && cache != DType::kU8) {
@@ -35,7 +44,15 @@ inline EngineOptions AsUsed(EngineOptions options, std::int64_t trained_context)
   const std::int64_t context = options.context != 0 ? options.context : trained_context;
   options.sequences = std::min(options.sequences, options.batch);
   options.batch = std::min(options.batch, options.sequences * std::min(context, options.batch));
+  constexpr std::int64_t kUsualDraftTokens = 4;
+  if (options.draft_model && options.draft_tokens == 0) options.draft_tokens = kUsualDraftTokens;
   return options;
+}
+
+// The most tokens of a step in which every request generates.
+inline std::int64_t MostDecodedTokens(const EngineOptions& options) {
+  const std::int64_t checked = options.sequences * (options.draft_tokens + 1);
+  return std::max(options.sequences, std::min({checked, kMostCheckedTokens, options.batch}));
 }
 
 }  // namespace nybble::models

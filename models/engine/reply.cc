@@ -87,7 +87,7 @@ bool Reply::PredictsGenerated() const {
   return request_.log_probabilities || request_.likeliest != 0 || request_.logits;
 }
 
-absl::StatusOr<Draw> Reply::DrawAfter(std::int64_t position) {
+absl::StatusOr<Draw> Reply::DrawAfter(std::int64_t position, std::span<const Token> guesses) {
   Draw draw = {.keeps_logits = request_.logits};
   SampleSettings& settings = draw.settings;
   if (IsInPrompt(position + 1) || PredictsGenerated()) settings.likeliest = request_.likeliest;
@@ -103,9 +103,9 @@ absl::StatusOr<Draw> Reply::DrawAfter(std::int64_t position) {
     settings.min_p = sampling.min_p;
     settings.seed_low = static_cast<std::uint32_t>(sampling.seed.value_or(0));
     settings.seed_high = static_cast<std::uint32_t>(sampling.seed.value_or(0) >> 32);
-    settings.step = static_cast<std::uint32_t>(generated_.size());
+    settings.step = static_cast<std::uint32_t>(generated_.size() + guesses.size());
     NYBBLE_RETURN_IF_ERROR(UpdateMask());
-    draw.edits = Edits();
+    draw.edits = EditsAfter(guesses);
     draw.mask = mask_;
   }
   return draw;
@@ -116,11 +116,35 @@ std::int64_t Reply::RoomAfter(std::int64_t position) const {
   return std::min(request_.most_tokens - std::ssize(generated_), context_ - position) - 1;
 }
 
-std::vector<LogitEdit> Reply::Edits() const {
+std::vector<Token> Reply::GuessFromText(std::int64_t most) {
+  const std::int64_t prompt = std::ssize(request_.prompt);
+  for (std::int64_t at = repeats_.size(); at < prompt + std::ssize(generated_); ++at) {
+    repeats_.Add(at < prompt ? request_.prompt[at] : generated_[at - prompt]);
+  }
+  return repeats_.Guess(most);
+}
+
+void Reply::Penalize(Token generated, EditedTokens& edited) const {
+  const Sampling& sampling = request_.sampling;
+  if (sampling.repeat_penalty != 1 || sampling.frequency_penalty != 0 ||
+      sampling.presence_penalty != 0) {
+    edited[generated].was_seen = true;
+    ++edited[generated].times_generated;
+  }
+}
+
+std::vector<LogitEdit> Reply::EditsAfter(std::span<const Token> guesses) const {
+  if (guesses.empty()) return EditsOf(edited_);
+  EditedTokens edited = edited_;
+  for (const Token guess : guesses) Penalize(guess, edited);
+  return EditsOf(edited);
+}
+
+std::vector<LogitEdit> Reply::EditsOf(const EditedTokens& tokens) const {
   const Sampling& sampling = request_.sampling;
   std::vector<LogitEdit> edits;
-  edits.reserve(edited_.size());
-  for (const auto& [token, edited] : edited_) {
+  edits.reserve(tokens.size());
+  for (const auto& [token, edited] : tokens) {
     const float penalty = static_cast<float>(edited.times_generated) * sampling.frequency_penalty +
                           (edited.times_generated != 0 ? sampling.presence_penalty : 0);
     edits.push_back({token, edited.was_seen ? sampling.repeat_penalty : 1, edited.bias - penalty});
@@ -160,12 +184,7 @@ void Reply::Generate(Token token) {
   generated_.push_back(token);
   output_.tokens.push_back(token);
   mask_.clear();
-  const Sampling& sampling = request_.sampling;
-  if (sampling.repeat_penalty != 1 || sampling.frequency_penalty != 0 ||
-      sampling.presence_penalty != 0) {
-    edited_[token].was_seen = true;
-    ++edited_[token].times_generated;
-  }
+  Penalize(token, edited_);
   if (const Tokenizer* tokenizer = model_.tokenizer.get()) {
     if (request_.stop_at_end && tokenizer->IsEnd(token)) return End(Finish::kEnd);
     const bool is_spelled = std::ranges::count(request_.spelled, token) != 0;
@@ -183,6 +202,11 @@ void Reply::NoteRead(std::int64_t start, std::int64_t end) {
   output_.read_tokens = std::clamp(end, output_.read_tokens, std::ssize(request_.prompt));
 }
 
+void Reply::NoteGuesses(std::int64_t drafted, std::int64_t accepted) {
+  output_.drafted_tokens += drafted;
+  output_.accepted_tokens += accepted;
+}
+
 void Reply::End(Finish finish, absl::Status status) {
   // What was held back may be the start of a stop string that would have come.
   if (status.ok()) {
@@ -196,7 +220,9 @@ void Reply::End(Finish finish, absl::Status status) {
 Output Reply::TakeOutput() {
   return std::exchange(output_, {.id = output_.id,
                                  .read_tokens = output_.read_tokens,
-                                 .reused_tokens = output_.reused_tokens});
+                                 .reused_tokens = output_.reused_tokens,
+                                 .drafted_tokens = output_.drafted_tokens,
+                                 .accepted_tokens = output_.accepted_tokens});
 }
 
 }  // namespace nybble::models

@@ -7,6 +7,7 @@
 #include "absl/hash/hash.h"
 #include "base/status.h"
 #include "models/engine/cache_size.h"
+#include "models/engine/options.h"
 
 namespace nybble::models {
 namespace {
@@ -15,7 +16,8 @@ std::uint64_t DigestOf(const EngineOptions& options) {
   std::uint64_t digest = 0;
   for (const std::int64_t each :
        {options.context, options.sequences, options.batch, options.cache_tokens,
-        std::int64_t{options.reuse_prefixes}, std::int64_t{options.batch_invariant}}) {
+        std::int64_t{options.reuse_prefixes}, std::int64_t{options.batch_invariant},
+        options.draft_tokens, std::int64_t{options.draft_model.has_value()}}) {
     digest = Digest(digest, each);
   }
   return digest;
@@ -43,9 +45,13 @@ bool MayAllowNoToken(const Draw& draw) {
 }  // namespace
 
 absl::StatusOr<Runner> Runner::Create(ComputeBackend& backend, const Model& model,
-                                      EngineOptions options) {
-  absl::StatusOr<Runner> runner =
-      CatchOutOfMemory([&] { return Prepare(backend, model, options); });
+                                      const EngineOptions& options, const Model* draft) {
+  absl::StatusOr<Runner> runner = CatchOutOfMemory([&]() -> absl::StatusOr<Runner> {
+    NYBBLE_ASSIGN_OR_RETURN(Runner prepared, Prepare(backend, model, options));
+    NYBBLE_ASSIGN_OR_RETURN(prepared.cache_tokens_,
+                            ChooseCacheSize(backend, model, options, draft));
+    return prepared;
+  });
   NYBBLE_RETURN_IF_ERROR(AgreeOn(model.ranks, runner.status()));
   Lockstep& lockstep = runner->lockstep_;
   NYBBLE_RETURN_IF_ERROR(lockstep.CheckAlike({}, DigestOf(options), "their engines' options"));
@@ -61,6 +67,17 @@ absl::StatusOr<Runner> Runner::Create(ComputeBackend& backend, const Model& mode
   return runner;
 }
 
+absl::StatusOr<Runner> Runner::CreateBeside(const Runner& other, ComputeBackend& backend,
+                                            const Model& model) {
+  EngineOptions options = other.options_;
+  options.draft_tokens = 0;
+  options.batch_invariant = false;  // No text depends on its guesses.
+  NYBBLE_ASSIGN_OR_RETURN(Runner runner, Prepare(backend, model, options));
+  runner.cache_tokens_ = {options.cache_tokens, options.cache_tokens};
+  NYBBLE_RETURN_IF_ERROR(runner.AllocateCache());
+  return runner;
+}
+
 absl::StatusOr<Runner> Runner::Prepare(ComputeBackend& backend, const Model& model,
                                        const EngineOptions& options) {
   NYBBLE_ASSIGN_OR_RETURN(Decoder decoder, Decoder::Create(backend, model, options));
@@ -70,8 +87,7 @@ absl::StatusOr<Runner> Runner::Prepare(ComputeBackend& backend, const Model& mod
   NYBBLE_ASSIGN_OR_RETURN(runner.lockstep_, Lockstep::Create(backend, model.ranks));
   NYBBLE_RETURN_IF_ERROR(runner.cap_.Prepare(backend, runner.stream_, model.config.logit_cap,
                                              model.vocabulary_size()));
-  NYBBLE_RETURN_IF_ERROR(runner.ReserveLogits(options.sequences));
-  NYBBLE_ASSIGN_OR_RETURN(runner.cache_tokens_, ChooseCacheSize(backend, model, options));
+  NYBBLE_RETURN_IF_ERROR(runner.ReserveLogits(MostDecodedTokens(options)));
   return runner;
 }
 
@@ -167,7 +183,8 @@ absl::Status Runner::Abandon() {
 }
 
 absl::StatusOr<Pass> Runner::Send(const StepShape& shape, std::span<const Chunk> chunks) {
-  if (shape.draws > options_.sequences) NYBBLE_RETURN_IF_ERROR(ReserveLogits(RowsAtOnce()));
+  if (shape.draws > MostDecodedTokens(options_))
+    NYBBLE_RETURN_IF_ERROR(ReserveLogits(RowsAtOnce()));
   if (!sound_shape_) NYBBLE_RETURN_IF_ERROR(decoder_.Clear(stream_));
   const Pass pass = inputs_.Stage(shape, chunks);
   NYBBLE_RETURN_IF_ERROR(inputs_.Send(stream_));

@@ -24,10 +24,14 @@ namespace nybble::models {
 class Runner {
  public:
   // The options are valid. The backend and the model must outlive it. Every rank makes this call
-  // and `Run`, and all fail if one does.
+  // and `Run`, and all fail if one does. It leaves memory for `draft`, unless that is null.
   static absl::StatusOr<Runner> Create(ComputeBackend& backend, const Model& model,
-                                       EngineOptions options);
+                                       const EngineOptions& options, const Model* draft);
+  // One for a draft model, whose every layer has the other's global pages.
+  static absl::StatusOr<Runner> CreateBeside(const Runner& other, ComputeBackend& backend,
+                                             const Model& model);
 
+  const Model& model() const { return *model_; }
   // With the cache's size filled in.
   const EngineOptions& options() const { return options_; }
   CacheTokens cache_tokens() const { return cache_tokens_; }

@@ -133,8 +133,22 @@ void Scheduler::ReleasePages(Sequence& sequence, bool spoiled) {
   sequence.cached = 0;
 }
 
+std::int64_t Scheduler::Reserve(Chunk& chunk, std::int64_t count) {
+  Sequence& sequence = running_.at(chunk.id);
+  std::int64_t end =
+      std::min(chunk.end() + count, (std::ssize(sequence.pages) + pool_.available()) * kPageTokens);
+  if (windows_) end = windows_->Extend(end, sequence.window);
+  while (std::ssize(sequence.pages) * kPageTokens < end) sequence.pages.push_back(pool_.Take());
+  chunk.pages = sequence.pages;
+  chunk.window_pages = windows_ ? sequence.window.pages : sequence.pages;
+  return end - chunk.end();
+}
+
 void Scheduler::Commit(const Chunk& chunk) {
   Sequence& sequence = running_.at(chunk.id);
+  for (; sequence.MissingPages() < 0; sequence.pages.pop_back())
+    pool_.Release(sequence.pages.back());
+  if (windows_) windows_->Trim(std::ssize(sequence.pages), sequence.window);
   sequence.cached = chunk.end();
   sequence.first_wanted = std::max(sequence.first_wanted, sequence.cached);
   std::vector<Page>& pages = sequence.pages;

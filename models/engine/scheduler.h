@@ -59,6 +59,10 @@ class Scheduler {
   void Add(RequestId id, std::vector<Token> tokens, std::int64_t first_wanted);
   // Empty only if there are no requests. Until a chunk is committed, it may be computed again.
   std::vector<Chunk> Next();
+  // Takes pages for up to `count` tokens after a chunk of that batch, and returns how many it has
+  // room for. That preempts nobody. The model has no states.
+  std::int64_t Reserve(Chunk& chunk, std::int64_t count);
+  // The chunk may have grown, by tokens that were appended. Pages that none needs are given back.
   void Commit(const Chunk& chunk);
   // Once all its tokens are committed, a request needs one of these two before the next batch.
   void Append(RequestId id, Token token);

@@ -5,12 +5,15 @@
 #include <bit>
 
 #include "base/arithmetic.h"
+#include "models/engine/options.h"
 
 namespace nybble::models {
 namespace {
 
 // Up to here every batch size has a graph. Beyond it, sizes go up by a third or a half.
 constexpr std::int64_t kExactSizes = 8;
+// The number of guesses changes with every step, and a GPU takes 8 rows almost as quickly as 2.
+constexpr std::int64_t kCheckedMultiple = 8;
 // Attention launches work for the longest context that it may meet, so those of up to so many
 // tokens have their own graphs.
 constexpr std::array<std::int64_t, 2> kShortContexts = {512, 2048};
@@ -35,11 +38,13 @@ StepShape StepShape::Of(std::span<const Chunk> chunks) {
 }
 
 StepShape StepShape::ForGraph(const EngineOptions& options, bool may_pad) const {
-  if (longest != 1 || draws != tokens) return *this;
+  const std::int64_t most_tokens = MostDecodedTokens(options);
+  if (longest > options.draft_tokens + 1 || draws != tokens || tokens > most_tokens) return *this;
   StepShape padded = {.sequences = std::min(PaddedSize(sequences), options.sequences),
-                      .longest = 1,
                       .has_graph = true};
-  padded.tokens = padded.sequences;
+  padded.tokens =
+      longest == 1 ? padded.sequences : std::min(RoundUp(tokens, kCheckedMultiple), most_tokens);
+  padded.longest = longest == 1 ? 1 : std::min(options.draft_tokens + 1, padded.tokens);
   if (padded.tokens != tokens && !may_pad) return *this;
   padded.draws = padded.tokens;
   std::int64_t context = options.context;

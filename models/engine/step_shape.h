@@ -12,8 +12,8 @@ namespace nybble::models {
 // How a batch is laid out.
 struct StepShape {
   static StepShape Of(std::span<const Chunk> chunks);
-  // A step of decoding is padded to one of a few shapes, which each have a graph. Any other stays
-  // as it is. So does one that would need more rows, unless it `may_pad`.
+  // A step of decoding, with or without guesses, is padded to one of a few shapes, which each have
+  // a graph. Any other stays as it is. So does one that would need more rows, unless it `may_pad`.
   StepShape ForGraph(const EngineOptions& options, bool may_pad) const;
 
   friend auto operator<=>(const StepShape&, const StepShape&) = default;

@@ -44,6 +44,10 @@ std::int64_t WindowPages::Extend(std::int64_t length, Table& table) {
   return std::min(length, std::ssize(table.pages) * kPageTokens);
 }
 
+void WindowPages::Trim(std::int64_t pages, Table& table) {
+  for (; std::ssize(table.pages) > pages; table.pages.pop_back()) pool_.Release(table.pages.back());
+}
+
 void WindowPages::Publish(std::int64_t index, Page global, Table& table) {
   table.pages[index] = pool_.Publish(table.pages[index], global_->KeyBeside(global));
 }

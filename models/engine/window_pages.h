@@ -36,6 +36,8 @@ class WindowPages {
   // Takes pages for the first `length` tokens, and returns how many of those it has room for.
   std::int64_t Extend(std::int64_t length, Table& table);
 
+  // Releases all but the first `pages`.
+  void Trim(std::int64_t pages, Table& table);
   void Publish(std::int64_t index, Page global, Table& table);
   // Releases what no token from that position on sees.
   void Slide(std::int64_t position, Table& table);

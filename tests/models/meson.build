@@ -36,6 +36,7 @@ test(
     'request_test.cc',
     'results_test.cc',
     'scheduler_test.cc',
+    'speculation_test.cc',
     'states_test.cc',
     'storm_test.cc',
     'splitter_test.cc',

@@ -83,6 +83,28 @@ TEST(ModelRanks, ShareTheDeltaNetsOfAGgufFile) {
   }
 }
 
+TEST(ModelRanks, CheckGuessesTogether) {
+  OnRanks(2, [](const ModelRank& rank) {
+    EngineOptions options = {.context = 64, .batch = 50, .batch_invariant = true};
+    ASSERT_OK_AND_ASSIGN(LoadedModel loaded, rank.Load("mixtral.gguf", options));
+    const Request request = {.prompt = {5, 6}, .most_tokens = 40, .stop_at_end = false};
+    ASSERT_OK_AND_ASSIGN(const Output expected, loaded.engine.Generate(request));
+    options.draft_model = loaded.model;
+    EXPECT_THAT(Engine::Create(loaded.model, options),
+                StatusIs(absl::StatusCode::kUnimplemented, "whole"));
+    options.draft_model = LanguageModel::Load(rank.backend, Fixture("models/mixtral.gguf")).value();
+    ASSERT_OK_AND_ASSIGN(Engine engine, Engine::Create(loaded.model, options));
+    const RequestId id = engine.Submit(request).value();
+    Output whole = engine.Step().value().front();
+    // The draft model fails on one rank alone.
+    if (rank.number() == 1) rank.mock().Inject({.call = CallKind::kRun, .nth = 3});
+    while (!whole.is_finished()) whole.Append(engine.Step().value().front());
+    EXPECT_EQ(whole.id, id);
+    EXPECT_EQ(whole.tokens, expected.tokens);
+    EXPECT_GT(whole.accepted_tokens, 20);
+  });
+}
+
 TEST(ModelRanks, HoldAPartEachAndGiveTheTokensOfOne) {
   std::vector<Tokens> texts;
   std::vector<std::int64_t> bytes;

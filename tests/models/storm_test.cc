@@ -15,6 +15,8 @@ struct StormCase {
   DType cache;
   std::int64_t cache_tokens;
   bool has_states = false;
+  std::int64_t draft_tokens = 0;
+  bool has_draft_model = false;
 
   // A larger cache has padded batches instead of preemptions.
   bool is_cramped() const { return cache_tokens < 400; }
@@ -47,6 +49,9 @@ class Storm : public OnTheMock, public ::testing::WithParamInterface<StormCase> 
       request.stop = {};
       request.stop_at_end = false;
     }
+    // With few tokens to choose from, a text often repeats itself.
+    for (Token token = 5; token < 8 && GetParam().draft_tokens != 0; ++token)
+      request.sampling.bias[token] = 20;
     if (Below(8) == 0) request.predict_from = 1 + Below(40);
     return request;
   }
@@ -102,6 +107,10 @@ TEST_P(Storm, EachRequestEndsAsItDoesAloneOrWithItsError) {
   options.batch = 48;
   options.cache_tokens = GetParam().cache_tokens;
   options.reuse_prefixes = true;
+  options.draft_tokens = GetParam().draft_tokens;
+  if (GetParam().has_draft_model) {
+    options.draft_model = LoadedModel::From(*backend_, RandomModel("llama")).value().model;
+  }
   ASSERT_OK_AND_ASSIGN(Engine engine, Engine::Create(calm.model, options));
   std::map<RequestId, std::pair<int, Output>> open;  // Each one's case, and its output so far.
   std::set<RequestId> cancelled;
@@ -141,14 +150,19 @@ TEST_P(Storm, EachRequestEndsAsItDoesAloneOrWithItsError) {
   EXPECT_GT(finishes[Finish::kCancelled], 10);
   EXPECT_GE(engine.Usage().preemptions, GetParam().is_cramped() ? 10 : 0);
   EXPECT_GT(reused, kArrivals);
+  if (GetParam().draft_tokens == 0) return;
+  EXPECT_GT(engine.Usage().accepted_tokens, 100);
+  EXPECT_GT(engine.Usage().drafted_tokens, engine.Usage().accepted_tokens + 100);
 }
 
-INSTANTIATE_TEST_SUITE_P(, Storm,
-                         ::testing::Values(StormCase{"f16", DType::kF16, 400},
-                                           StormCase{"u8", DType::kU8, 80},
-                                           StormCase{"states", DType::kF16, 400, true},
-                                           StormCase{"cramped_states", DType::kF16, 96, true}),
-                         [](const auto& each) { return std::string(each.param.name); });
+INSTANTIATE_TEST_SUITE_P(
+    , Storm,
+    ::testing::Values(StormCase{"f16", DType::kF16, 400}, StormCase{"u8", DType::kU8, 80},
+                      StormCase{"states", DType::kF16, 400, true},
+                      StormCase{"cramped_states", DType::kF16, 96, true},
+                      StormCase{"repeats", DType::kU8, 96, false, 7},
+                      StormCase{"draft_model", DType::kF16, 96, false, 3, true}),
+    [](const auto& each) { return std::string(each.param.name); });
 
 }  // namespace
 }  // namespace nybble::testing

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "base/whole_file.h"
+#include "models/engine/options.h"
 #include "tools/cli/command.h"
 #include "tools/cli/model_options.h"
 #include "tools/cli/output.h"
@@ -71,6 +72,13 @@ class Generate final : public Command {
           .keeps_commas = true},
          {"--ignore-end", "Go on after a token that ends the text", &ignore_end_},
          {"--no-echo", "Do not print the prompt", &no_echo_},
+         Within(0, models::kMostDraftTokens,
+                {"--draft-tokens",
+                 "The most guesses that a step checks, from the text's repeats or a --draft-model; "
+                 "0 is none, or 4 with one",
+                 &options_.draft_tokens}),
+         {"--draft-model", "A smaller model of the same vocabulary, which guesses the next tokens",
+          &draft_path_},
          SplittingRuleArgument(&loading_.splitting_rule),
          LoraArgument(&loading_.lora),
          JsonArgument(&json_)}};
@@ -84,6 +92,10 @@ class Generate final : public Command {
     Request request = {.stop = stops_, .stop_at_end = !ignore_end_};
     NYBBLE_ASSIGN_OR_RETURN(request.sampling, sampling_.Read());
     NYBBLE_ASSIGN_OR_RETURN(const models::OpenModel model, OpenModel(path_, loading_));
+    if (!draft_path_.empty()) {
+      NYBBLE_ASSIGN_OR_RETURN(options_.draft_model,
+                              OpenModel(draft_path_, {.splitting_rule = loading_.splitting_rule}));
+    }
     NYBBLE_ASSIGN_OR_RETURN(prompt_, ReadPrompt());
     const std::int64_t context = context_.value_or(model.checkpoint.config.trained_context);
     RemarkOnContext(model, context);
@@ -156,7 +168,7 @@ class Generate final : public Command {
       whole.Append(output);
       if (!output.status.ok() || (output.tokens.empty() && !output.is_finished())) continue;
       if (json_) {
-        progress->ShowNext(request.most_tokens, "generating");
+        progress->Show(std::ssize(whole.tokens), request.most_tokens, "generating");
         continue;
       }
       progress.reset();
@@ -186,6 +198,8 @@ class Generate final : public Command {
                  {"text", output.text},
                  {"stop", NameOf(output.finish)},
                  {"seed", static_cast<std::int64_t>(request.sampling.seed.value_or(0))},
+                 {"drafted_tokens", output.drafted_tokens},
+                 {"accepted_tokens", output.accepted_tokens},
                  {"prompt_tokens_per_second", prompt_speed},
                  {"tokens_per_second", step_speed}});
       return;
@@ -198,10 +212,16 @@ class Generate final : public Command {
                                      : absl::StrFormat(" at %.1f tokens a second", per_second));
     };
     std::cerr << "read " << part(std::ssize(prompt), prompt_speed) << ", generated "
-              << part(std::ssize(output.tokens), step_speed) << '\n';
+              << part(std::ssize(output.tokens), step_speed);
+    if (output.drafted_tokens != 0) {
+      std::cerr << ", accepted " << output.accepted_tokens << " of " << output.drafted_tokens
+                << " drafted";
+    }
+    std::cerr << '\n';
   }
 
   std::string path_;
+  std::string draft_path_;
   std::optional<std::string> given_prompt_;
   std::string file_;
   std::string prompt_;  // From either of those, or from standard input.

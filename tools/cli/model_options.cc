@@ -96,6 +96,15 @@ absl::StatusOr<RunningModel> RunningModel::Start(const models::OpenModel& model,
   sizes.batch_invariant = options.batch_invariant;
   sizes.activations = FloatType(options.activations);
   sizes.precision = PrecisionNamed(options.precision);
+  sizes.draft_tokens = options.draft_tokens;
+  // It comes first, so that the model is placed in the memory that it leaves.
+  if (options.draft_model) {
+    NYBBLE_ASSIGN_OR_RETURN(
+        sizes.draft_model,
+        WithContext("--draft-model",
+                    options.draft_model->Load(
+                        *backend, {.host_threads = static_cast<int>(options.threads)}, sizes)));
+  }
   const LanguageModelOptions loading = {.progress = show,
                                         .gpu_memory = gpu_memory,
                                         .host_threads = static_cast<int>(options.threads)};

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,6 +27,9 @@ struct ModelOptions {
   std::int64_t batch = 512;
   bool batch_invariant = false;
   std::string gpu_memory = {};
+  // Only `generate` has arguments for these two.
+  std::int64_t draft_tokens = 0;
+  std::optional<models::OpenModel> draft_model = {};
 
   void AddArguments(std::vector<Argument>& arguments);
 };

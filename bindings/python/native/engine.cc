@@ -88,7 +88,8 @@ nb::tuple TupleOf(const Output& output) {
   for (const Prediction& prediction : output.predictions) predictions.append(TupleOf(prediction));
   return nb::make_tuple(output.id, output.tokens, ToPython(output.text), predictions,
                         output.read_tokens, output.reused_tokens, static_cast<int>(output.finish),
-                        output.status.ok() ? nb::none() : ExceptionFor(output.status));
+                        output.status.ok() ? nb::none() : ExceptionFor(output.status),
+                        nb::make_tuple(output.drafted_tokens, output.accepted_tokens));
 }
 
 nb::list Step(Engine& engine) {
@@ -175,16 +176,20 @@ LanguageModel LoadLanguageModel(ComputeBackend& backend, const nb::bytes& path,
 Engine CreateEngine(const LanguageModel& model, std::int64_t context, std::int64_t sequences,
                     std::int64_t batch, std::int64_t cache_tokens, std::uint8_t cache_type,
                     bool reuse_prefixes, bool batch_invariant, std::uint8_t activations,
-                    std::uint8_t precision) {
-  return Check(Engine::Create(model, {.context = context,
-                                      .sequences = sequences,
-                                      .batch = batch,
-                                      .cache_tokens = cache_tokens,
-                                      .cache_type = static_cast<DType>(cache_type),
-                                      .reuse_prefixes = reuse_prefixes,
-                                      .batch_invariant = batch_invariant,
-                                      .activations = static_cast<DType>(activations),
-                                      .precision = static_cast<Precision>(precision)}));
+                    std::uint8_t precision, std::int64_t draft_tokens,
+                    const LanguageModel* draft_model) {
+  return Check(Engine::Create(
+      model, {.context = context,
+              .sequences = sequences,
+              .batch = batch,
+              .cache_tokens = cache_tokens,
+              .cache_type = static_cast<DType>(cache_type),
+              .reuse_prefixes = reuse_prefixes,
+              .batch_invariant = batch_invariant,
+              .activations = static_cast<DType>(activations),
+              .precision = static_cast<Precision>(precision),
+              .draft_tokens = draft_tokens,
+              .draft_model = draft_model != nullptr ? std::optional(*draft_model) : std::nullopt}));
 }
 
 }  // namespace
@@ -214,12 +219,15 @@ void DefineEngines(nb::module_& module) {
       .def("usage",
            [](const Engine& engine) {
              const EngineUsage usage = engine.Usage();
-             return std::tuple(usage.waiting, usage.running, usage.held_tokens, usage.preemptions);
+             return std::tuple(usage.waiting, usage.running, usage.held_tokens, usage.preemptions,
+                               usage.drafted_tokens, usage.accepted_tokens);
            })
       .def("submit", Submit, nb::arg(), nb::arg().none())
       .def("cancel", &Engine::Cancel)
       .def("step", Step);
-  module.def("create_engine", CreateEngine, WithoutGil());
+  module.def("create_engine", CreateEngine, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+             WithoutGil());
 
   nb::class_<Mailbox>(module, "Mailbox")
       .def(nb::init<>())

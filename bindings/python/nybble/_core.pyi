@@ -13,7 +13,9 @@ _Info: TypeAlias = tuple[str, int, int, int, int, int, int, int]
 _Device: TypeAlias = tuple[str, int, str, int]
 # The fields of a Prediction, and of an Output with a number for its finish.
 _Prediction: TypeAlias = tuple[int, int, float, list[tuple[int, float]], bytes]
-_Output: TypeAlias = tuple[int, list[int], str, list[_Prediction], int, int, int, Error | None]
+_Output: TypeAlias = tuple[
+    int, list[int], str, list[_Prediction], int, int, int, Error | None, tuple[int, int]
+]
 _DLDataType: TypeAlias = tuple[int, int, int]
 _DLDevice: TypeAlias = tuple[int, int]
 
@@ -155,7 +157,7 @@ def load_language_model(
 class Engine:
     def context(self) -> int: ...
     def cache_tokens(self) -> int: ...
-    def usage(self) -> tuple[int, int, int, int]: ...
+    def usage(self) -> tuple[int, int, int, int, int, int]: ...
     def submit(
         self, request: Request, mask: Callable[[bytes, int], bytes | None] | None, /
     ) -> int: ...
@@ -178,6 +180,8 @@ def create_engine(
     batch_invariant: bool,
     activations: int,
     precision: int,
+    draft_tokens: int,
+    draft_model: LanguageModel | None,
     /,
 ) -> Engine: ...
 

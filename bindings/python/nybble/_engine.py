@@ -30,6 +30,8 @@ class EngineUsage:
     running: int
     held_tokens: int  # Of the cache, in whole pages, by running requests.
     preemptions: int  # How often a request has had to give its pages up.
+    drafted_tokens: int = 0  # As in `Output`, for all requests so far.
+    accepted_tokens: int = 0
 
 
 class _Outputs(Protocol):
@@ -84,6 +86,8 @@ class Engine:
         batch_invariant: bool = False,
         activations: Literal["float32", "float16", "bfloat16"] = "float32",
         precision: Precision = "default",
+        draft_tokens: int = 0,
+        draft_model: LanguageModel | None = None,
     ) -> None:
         self.model = model
         self._native = _core.create_engine(
@@ -97,6 +101,8 @@ class Engine:
             bool(batch_invariant),
             index_of(activations, FLOAT_DTYPES, "activations"),
             number_of("precision", precision),
+            draft_tokens,
+            None if draft_model is None else draft_model._native,
         )
         self._turn = threading.Lock()  # Held through a step.
         self._lock = threading.Lock()  # Held only briefly. It guards `_pending`.
@@ -204,8 +210,9 @@ class Engine:
 
     def _deliver(self, stepped: list[_core._Output]) -> None:
         with self._lock:
-            for id, tokens, text, predicted, read, reused, finish, error in stepped:
+            for id, tokens, text, predicted, read, reused, finish, error, guesses in stepped:
                 pending = self._pending.pop(id) if finish else self._pending[id]
                 predictions = [_prediction(*each) for each in predicted]
                 ending = _FINISHES[finish], pending.raised or error
-                pending.outputs.append(Output(id, tokens, text, predictions, read, reused, *ending))
+                output = Output(id, tokens, text, predictions, read, reused, *ending, *guesses)
+                pending.outputs.append(output)

@@ -72,6 +72,8 @@ class Output:
     reused_tokens: int  # Those among them that were in the cache already.
     finish: Finish | None
     error: BaseException | None  # If it was cancelled or failed.
+    drafted_tokens: int = 0  # The guesses that were checked so far.
+    accepted_tokens: int = 0  # Those among them that saved a step.
 
 
 def joined(parts: Sequence[Output]) -> Output:

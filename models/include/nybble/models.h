@@ -112,14 +112,24 @@ struct EngineOptions {
   // Of the values that pass from layer to layer. Some models' pass f16's range.
   DType activations = DType::kF32;
   Precision precision = Precision::kDefault;
+
+  // Speculative decoding: a step checks up to so many guesses of each request's next tokens, and
+  // gives all that are right. That changes no token's probability. Zero means none, or 4 with a
+  // draft model. The most is 15.
+  std::int64_t draft_tokens = 0;
+  // A smaller model of the same vocabulary, which guesses. Without it the guesses come from where
+  // the request's text repeats itself.
+  std::optional<LanguageModel> draft_model = {};
 };
 
 // As of the last step, but `waiting` counts what has been submitted since.
 struct EngineUsage {
   std::int64_t waiting = 0;
   std::int64_t running = 0;
-  std::int64_t held_tokens = 0;  // Of the cache, in whole pages, by running requests.
-  std::int64_t preemptions = 0;  // How often a request has had to give its pages up.
+  std::int64_t held_tokens = 0;     // Of the cache, in whole pages, by running requests.
+  std::int64_t preemptions = 0;     // How often a request has had to give its pages up.
+  std::int64_t drafted_tokens = 0;  // As in `Output`, for all requests so far.
+  std::int64_t accepted_tokens = 0;
 };
 
 // Runs requests together, first come first served. It starts no thread: the application calls
@@ -133,7 +143,7 @@ class NYBBLE_API Engine {
   Engine& operator=(Engine&&) noexcept;
   ~Engine();
 
-  // With `context` and `cache_tokens` filled in.
+  // With `context`, `cache_tokens` and `draft_tokens` filled in.
   const EngineOptions& options() const;
   EngineUsage Usage() const;
   // Whether every request has had its last output.

@@ -99,6 +99,9 @@ struct Output {
   // Of the prompt's tokens: those read so far, and those among them that were in the cache already.
   std::int64_t read_tokens = 0;
   std::int64_t reused_tokens = 0;
+  // The guesses that were checked so far, and those among them that saved a step.
+  std::int64_t drafted_tokens = 0;
+  std::int64_t accepted_tokens = 0;
   Finish finish = Finish::kNotYet;
   absl::Status status = {};  // Not OK if it was cancelled or failed.
 

@@ -141,6 +141,20 @@ TEST_F(CModels, EachWayToFinish) {
   EXPECT_EQ(result({.text = "ab", .ignore_end = 1}).second, NYBBLE_FINISH_CONTEXT);
 }
 
+TEST_F(CModels, ADraftModelGuesses) {
+  nybble_engine_destroy(std::exchange(engine_, nullptr));
+  const NybbleEngineOptions options = {
+      .struct_size = sizeof options, .draft_tokens = 2, .draft_model = model_};
+  ASSERT_OK(Take(nybble_engine_create(model_, &options, &engine_)));
+  ASSERT_OK_AND_ASSIGN(const NybbleOutput output, Generate({.text = "ab"}));
+  EXPECT_STREQ(output.text, "aba!");
+  NybbleEngineInfo info = {sizeof info};
+  ASSERT_OK(Take(nybble_engine_describe(engine_, &info)));
+  EXPECT_THAT((std::array{output.drafted_tokens, output.accepted_tokens, info.drafted_tokens,
+                          info.accepted_tokens}),
+              ::testing::Each(2));
+}
+
 TEST_F(CModels, ABiasAMaskAndForcedTokensChoose) {
   const NybbleToken prompt = 264;
   const NybbleToken forced = 5;

@@ -45,6 +45,12 @@ def test_each_line_is_a_turn_and_earlier_ones_are_not_computed_again(path):
     assert first[1] == 0 and first[0] - 16 < second[1] < second[0] and anew[0] == first[0]
 
 
+def test_a_draft_model_changes_no_answer(path):
+    options = ["--greedy", "-n", 10, "--stats", "--context", 99, "--draft-model", path]
+    _, out, err = run("chat", path, *options, given=b"Hello")
+    assert out == f"{SHOWN}\n" and "accepted 7 of 7 drafted" in err
+
+
 def test_in_a_terminal_a_line_can_be_edited_and_an_answer_stopped(path, tmp_path):
     template = tmp_path / "template.jinja"
     template.write_bytes(b"\xef\xbb\xbf{% for m in messages %}\r\n{{ m.content }}{% endfor %}\r\n")
@@ -100,6 +106,7 @@ def test_generate_mentions_a_template_that_the_prompt_does_not_use(path):
     assert "nybble chat" not in run("generate", path, "-n", 1, "--prompt", "<|im_start|>user")[2]
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of completions.
 def test_what_the_model_suggests_fills_in_for_the_user(tmp_path):
     wild = write_model(tmp_path / "wild.gguf", sampling={"temp": 900.6, "top_k": 500})
     model = nybble.LanguageModel(nybble.create_backend("cpu"), wild)

@@ -43,6 +43,16 @@ def test_it_tells_the_story(backend, path):
     assert engine.is_idle
 
 
+def test_guesses_change_no_token(model, engine):
+    request = Request(f"{OPENING}{STORY}. {OPENING}", most_tokens=40, temperature=0.5, seed=3)
+    expected = engine.generate(request)
+    for options in ({"draft_tokens": 7}, {"draft_model": model}):
+        guessing = nybble.Engine(model, context=64, batch_invariant=True, **options)
+        output = guessing.generate(request)
+        assert (output.tokens, output.text) == (expected.tokens, expected.text)
+        assert 0 < output.accepted_tokens <= output.drafted_tokens == guessing.usage.drafted_tokens
+
+
 def test_only_a_template_spells_special_tokens(model):
     assert model.tokenize(OPENING) == [1, 403, 407, 261, 378]  # As llama.cpp gives them.
     assert model.detokenize(model.tokenize("Grüße 🙂")).strip() == "Grüße 🙂"

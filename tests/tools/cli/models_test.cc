@@ -69,6 +69,20 @@ TEST_F(ModelCommand, GenerateStopsAndBiases) {
   EXPECT_EQ(generate({"--bias", "261=9", "--presence-penalty", "20"}).at("tokens").at(1), 262);
 }
 
+TEST_F(ModelCommand, GenerateGuessesFromRepeatsOrWithADraftModel) {
+  const TestModel model = RecitingModel({1, 260, 261, 260});
+  const std::string draft = folder_.Write("draft.gguf", model.Gguf());
+  const Outcome repeated =
+      Run(With("generate", {"-n", "20", "--greedy", "--draft-tokens", "7"}, model));
+  EXPECT_EQ(repeated.out, "abababababababababab\n");
+  ExpectOneLine(repeated, 0, "accepted 13 of 13 drafted");
+  const Json drafted =
+      RunForJson(With("generate", {"-n", "11", "--greedy", "--draft-model", draft}, model));
+  EXPECT_EQ(drafted.at("text"), "abababababa");
+  EXPECT_EQ(drafted.at("drafted_tokens"), 8);
+  EXPECT_EQ(drafted.at("accepted_tokens"), 8);
+}
+
 TEST_F(ModelCommand, BenchGeneratesManySequencesAfterTheirPrompts) {
   const Json report =
       RunForJson({"bench", "--model", folder_.Write("m.gguf", RandomModel("llama").Gguf()),

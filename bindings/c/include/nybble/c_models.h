@@ -151,6 +151,8 @@ typedef struct NybbleOutput {
   NybbleFinish finish;
   NybbleCode code;
   const char* message;
+  int64_t drafted_tokens;
+  int64_t accepted_tokens;
 } NybbleOutput;
 
 typedef struct NybblePrediction {
@@ -188,6 +190,8 @@ typedef struct NybbleEngineOptions {
   NybbleBool batch_invariant;
   NybbleDType activations;
   NybblePrecision precision;
+  int64_t draft_tokens;
+  const NybbleLanguageModel* draft_model;  // The engine keeps what it needs of it.
 } NybbleEngineOptions;
 
 typedef struct NybbleEngineInfo {
@@ -199,6 +203,8 @@ typedef struct NybbleEngineInfo {
   int64_t held_tokens;
   int64_t preemptions;
   NybbleBool is_idle;
+  int64_t drafted_tokens;
+  int64_t accepted_tokens;
 } NybbleEngineInfo;
 
 NYBBLE_API NybbleStatus* nybble_engine_create(const NybbleLanguageModel* model,

@@ -114,9 +114,12 @@ def _answer(
     print(flush=True)
     last = reply.output
     if options.stats:
-        remark(
+        stats = (
             f"read {last.read_tokens} tokens, reused {last.reused_tokens}, generated {generated}"
         )
+        if last.drafted_tokens:
+            stats += f", accepted {last.accepted_tokens} of {last.drafted_tokens} drafted"
+        remark(stats)
     if last.finish == "context":
         remark(f"the context of {engine.context} tokens is full; see /clear and --context")
     return text, interrupted.is_set()

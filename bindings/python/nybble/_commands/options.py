@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -62,6 +63,8 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--activations", choices=["f32", "f16", "bf16"], default="f32", help="Between products")
     add("--precision", choices=["default", "high"], default="default", help="high computes in f32")
     add("--batch-invariant", action="store_true", help="Make a seed always give the same text")
+    add("--draft-tokens", type=within(0, 15), default=0, help="The most guesses that a step checks")
+    add("--draft-model", metavar="MODEL", help="A smaller one that guesses, in place of repeats")
 
 
 def _read_template(path: Path) -> str:
@@ -73,16 +76,17 @@ def _read_template(path: Path) -> str:
 
 def start_engine(options: argparse.Namespace, sequences: int, reuse_prefixes: bool) -> Engine:
     template = options.chat_template and _read_template(options.chat_template)
-    model = LanguageModel(
+    load = functools.partial(
+        LanguageModel,
         create_backend(options.backend, threads=options.threads),
-        hub.find(options.model),
         splitting_rule=options.splitting_rule,
-        lora=options.lora,
-        gpu_memory=options.gpu_memory,
         context=options.cache_tokens or options.context,
         host_threads=options.threads,
-        chat_template=template,
     )
+    path = hub.find(options.model)
+    # It comes first, so that the model is placed in the memory that it leaves.
+    draft_model = load(hub.find(options.draft_model)) if options.draft_model else None
+    model = load(path, lora=options.lora, gpu_memory=options.gpu_memory, chat_template=template)
     if model.host_bytes:
         remark(
             f"{model.host_bytes / 2**20:.1f} MiB of weights do not fit the GPU, and run on the CPU"
@@ -100,4 +104,6 @@ def start_engine(options: argparse.Namespace, sequences: int, reuse_prefixes: bo
         batch_invariant=options.batch_invariant,
         activations=_TYPES[options.activations],
         precision=options.precision,
+        draft_tokens=options.draft_tokens,
+        draft_model=draft_model,
     )

@@ -40,5 +40,9 @@ class Metrics:
             ("cache_tokens", "The cache's size", self._engine.cache_tokens),
         ):
             yield GaugeMetricFamily(f"nybble_{name}", meaning, value)
-        meaning = "How often a sequence gave its pages up"
-        yield CounterMetricFamily("nybble_preemptions", meaning, usage.preemptions)
+        for name, meaning, value in (
+            ("preemptions", "How often a sequence gave its pages up", usage.preemptions),
+            ("drafted_tokens", "Guesses that were checked", usage.drafted_tokens),
+            ("accepted_tokens", "Guesses that saved a step", usage.accepted_tokens),
+        ):
+            yield CounterMetricFamily(f"nybble_{name}", meaning, value)
