@@ -31,6 +31,7 @@ test(
     'engine_test.cc',
     'folder_test.cc',
     'loading_test.cc',
+    'logit_cap_test.cc',
     'placement_test.cc',
     'ranks_test.cc',
     'request_test.cc',
