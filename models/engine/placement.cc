@@ -75,6 +75,18 @@ bool MoveMore(const Config& config, Placement& placement) {
   return true;
 }
 
+// What a limit leaves once the driver has its share: its context, and the kernels that it has yet
+// to load. The context cannot be told from other programs' memory, so only so much of what is in
+// use counts. A limit that the driver alone would nearly fill could never be met, and keeps a part.
+std::int64_t WithoutDriver(std::int64_t limit_bytes, std::int64_t used_bytes) {
+  constexpr std::int64_t kLargestContext = 768 << 20;
+  constexpr std::int64_t kKernelBytes = 128 << 20;
+  constexpr std::int64_t kAlwaysLeft = 256 << 20;
+  const std::int64_t driver =
+      std::clamp<std::int64_t>(used_bytes, 0, kLargestContext) + kKernelBytes;
+  return std::max(limit_bytes - driver, std::min(limit_bytes, kAlwaysLeft));
+}
+
 }  // namespace
 
 absl::StatusOr<Placement> Place(const ComputeBackend& backend, const ComputeBackend* host,
@@ -83,11 +95,13 @@ absl::StatusOr<Placement> Place(const ComputeBackend& backend, const ComputeBack
   const Config& config = checkpoint.config;
   const int layers = static_cast<int>(config.layers.size());
   const Parts parts = Parts::Of(backend, checkpoint);
-  Placement whole = {.limit_bytes = limit_bytes};
+  Placement whole;
   whole.device_bytes = parts.input + parts.output + parts.InLayers(whole, /*on_host=*/false);
   if (host == nullptr && limit_bytes == 0) return whole;
 
   NYBBLE_ASSIGN_OR_RETURN(const std::int64_t free_bytes, FreeBytesOf(backend));
+  limit_bytes = WithoutDriver(limit_bytes, backend.Describe().memory_bytes - free_bytes);
+  whole.limit_bytes = limit_bytes;
   // A driver rounds each allocation up, and loads kernels as they are first used.
   const std::int64_t usable = free_bytes - std::min<std::int64_t>(free_bytes / 16, 1 << 30);
   const auto room = static_cast<double>(limit_bytes != 0 ? std::min(limit_bytes, usable) : usable);

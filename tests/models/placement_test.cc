@@ -128,6 +128,22 @@ TEST_F(Placing, IfNothingFitsTheSizesComeBeforeAnyLoading) {
   EXPECT_EQ(Count(CallKind::kPack), 0);
 }
 
+TEST_F(Placing, TheDriversShareCountsTowardsALimit) {
+  constexpr std::int64_t kMiB = 1 << 20;
+  const auto open = models::OpenModel::Open(Fixture("models/llama"), {}).value();
+  const auto left_of = [&](std::int64_t limit) {
+    return models::Place(*backend_, nullptr, open.checkpoint, limit * kMiB, kSmallEngine)
+               .value()
+               .limit_bytes /
+           kMiB;
+  };
+  EXPECT_EQ(left_of(2048), 2048 - 128);
+  ASSERT_OK_AND_ASSIGN(const Buffer context, backend_->Allocate(3 * kMiB));
+  EXPECT_EQ(left_of(2048), 2048 - 128 - 3);
+  EXPECT_EQ(left_of(300), 256);
+  EXPECT_EQ(left_of(100), 100);
+}
+
 TEST_F(Placing, AnEngineCannotPassTheLimit) {
   const std::string path = Fixture("models/llama");
   ASSERT_OK_AND_ASSIGN(const LoadedModel loaded,

@@ -48,7 +48,7 @@ struct Placement {
   std::int64_t host_bytes = 0;
   int host_layers = 0;           // So many of the first layers run on the CPU.
   int host_expert_layers = 0;    // And the experts of so many.
-  std::int64_t limit_bytes = 0;  // `gpu_memory`.
+  std::int64_t limit_bytes = 0;  // `gpu_memory`, less the driver's share.
 };
 
 // A shared handle to a model's weights on a device, and its tokenizer. They never change, so any
