@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <numeric>
+#include <optional>
 #include <random>
 #include <span>
 #include <string_view>
@@ -9,6 +11,8 @@
 #include "base/arithmetic.h"
 #include "models/blocks/kv_cache.h"
 #include "models/checkpoints/random_models.h"
+#include "models/engine/cache_size.h"
+#include "nybble/extensions.h"
 #include "nybble/model_file.h"
 #include "tools/bench/options.h"
 #include "tools/cli/model_options.h"
@@ -26,7 +30,8 @@ struct Test {
   std::int64_t tokens = 0;  // Of each sequence.
   std::int64_t depth = 0;   // The tokens that are in each context beforehand.
   std::int64_t sequences = 1;
-  std::vector<double> speeds = {};  // Tokens a second, for each repetition.
+  std::vector<double> speeds = {};     // Tokens a second, for each repetition.
+  std::optional<double> ceiling = {};  // Those of only reading the weights.
 
   const char* name() const { return is_prompt ? "prompt" : "generate"; }
   double mean() const {
@@ -152,6 +157,42 @@ class Timer {
   std::vector<std::vector<Token>> contexts_;
 };
 
+// The bytes of weights that one token of one sequence needs.
+double WeightBytesOfAToken(const models::Checkpoint& checkpoint) {
+  const bool is_tied = !checkpoint.tensors.contains("output.weight");
+  double bytes = 0;
+  for (const auto& [name, source] : checkpoint.tensors) {
+    const bool is_output = is_tied && name == "token_embd.weight";
+    if (name.ends_with("token_embd.weight") && !is_output) continue;
+    const WeightsInfo& info = source.info();
+    const std::int64_t matrices = info.experts > 1 ? checkpoint.config.experts.top : 1;
+    bytes += static_cast<double>(matrices * info.outputs * RowBytes(info));
+  }
+  return bytes;
+}
+
+// The tokens a second at which a CPU only reads them. Empty if memory is too short to find out.
+absl::StatusOr<std::optional<double>> ReadCeiling(ComputeBackend& backend, double token_bytes) {
+  constexpr double kBeyondEveryCache = 2.0 * (1 << 30);
+  auto* probe = backend.FindExtension<ReadProbe>();
+  if (probe == nullptr || backend.Describe().backend != "cpu") return std::nullopt;
+  const auto words = static_cast<std::int64_t>(std::min(token_bytes, kBeyondEveryCache) / 4) + 1;
+  NYBBLE_ASSIGN_OR_RETURN(const std::int64_t free_bytes, models::FreeBytesOf(backend));
+  if (free_bytes / 2 < 4 * words) return std::nullopt;
+  NYBBLE_ASSIGN_OR_RETURN(const Buffer buffer, backend.Allocate(4 * words));
+  NYBBLE_ASSIGN_OR_RETURN(Stream stream, backend.CreateStream());
+  NYBBLE_RETURN_IF_ERROR(stream.Run(Fill{.to = buffer.View(DType::kI32, 1, words), .value = 1}));
+  std::array<double, 15> seconds = {};
+  for (double& each : seconds) {
+    const cli::Stopwatch stopwatch;
+    NYBBLE_RETURN_IF_ERROR(probe->Read(stream, buffer.bytes()));
+    NYBBLE_RETURN_IF_ERROR(stream.Synchronize());
+    each = stopwatch.seconds();
+  }
+  std::ranges::sort(seconds);
+  return static_cast<double>(buffer.size()) / seconds[seconds.size() / 2] / token_bytes;
+}
+
 // With --sequences, they generate after their prompts.
 std::vector<Test> ListTests(const Options& given) {
   const std::int64_t prompt = given.prompt_tokens.value_or(given.quick ? 64 : 512);
@@ -191,6 +232,7 @@ void PrintAsJson(cli::Json report, const std::vector<Test>& tests) {
                                  {"tokens_per_second", test.mean()},
                                  {"deviation", test.deviation()},
                                  {"samples", test.speeds}});
+    if (test.ceiling) report["results"].back()["read_ceiling"] = *test.ceiling;
   }
   cli::PrintJson(report);
 }
@@ -198,12 +240,18 @@ void PrintAsJson(cli::Json report, const std::vector<Test>& tests) {
 void PrintAsTable(const std::vector<Test>& tests) {
   std::vector<std::vector<std::string>> rows = {
       {"test", "tokens", "depth", "sequences", "tokens/s", "+/-"}};
+  const bool has_ceilings =
+      std::ranges::any_of(tests, [](const Test& test) { return test.ceiling.has_value(); });
+  if (has_ceilings) rows.front().emplace_back("of read");
   for (const Test& test : tests) {
     rows.push_back({test.name(), std::to_string(test.tokens), std::to_string(test.depth),
                     std::to_string(test.sequences), absl::StrFormat("%.2f", test.mean()),
                     absl::StrFormat("%.2f", test.deviation())});
+    if (!has_ceilings) continue;
+    rows.back().push_back(
+        test.ceiling ? absl::StrFormat("%.0f%%", 100 * test.mean() / *test.ceiling) : "");
   }
-  cli::PrintTable("lrrrrr", rows);
+  cli::PrintTable(has_ceilings ? "lrrrrrr" : "lrrrrr", rows);
 }
 
 }  // namespace
@@ -238,6 +286,9 @@ absl::Status BenchWholeModel(const Options& given) {
   Timer timer(running, given.waiting.value_or(0));
   for (Test& test : tests) {
     NYBBLE_RETURN_IF_ERROR(timer.Time(given.repetitions.value_or(given.quick ? 2 : 5), test));
+    if (test.is_prompt || test.sequences != 1) continue;
+    NYBBLE_ASSIGN_OR_RETURN(test.ceiling,
+                            ReadCeiling(*running.backend, WeightBytesOfAToken(checkpoint)));
   }
 
   const DeviceDescription& device = running.backend->Describe();

@@ -170,10 +170,28 @@ TEST_F(ModelCommand, BenchTimesAPromptAndStepsAtEachDepth) {
     ASSERT_EQ(samples.size(), 2);
     EXPECT_NEAR(result.at("tokens_per_second"), (samples[0] + samples[1]) / 2, 1e-6);
     EXPECT_NEAR(result.at("deviation"), std::abs(samples[0] - samples[1]) / std::sqrt(2), 1e-6);
+    EXPECT_FALSE(result.contains("read_ceiling"));
   }
   EXPECT_THAT(tests, ::testing::ElementsAre(R"(["prompt",9,20])", R"(["generate",3,20])",
                                             R"(["prompt",9,0])", R"(["generate",3,0])"));
   EXPECT_THAT(Run(arguments).out, HasSubstr("tokens/s"));
+}
+
+TEST_F(ModelCommand, BenchGivesTheReadCeilingOfGenerationOnTheCpu) {
+  const Arguments arguments = {"bench",
+                               "--model",
+                               folder_.Write("m.gguf", RandomModel("qwen3moe").Gguf()),
+                               "--backend",
+                               "cpu",
+                               "--quick",
+                               "--prompt-tokens",
+                               "4",
+                               "--generated-tokens",
+                               "2"};
+  const Json results = RunForJson(arguments).at("results");
+  EXPECT_FALSE(results.at(0).contains("read_ceiling"));
+  EXPECT_GT(results.at(1).at("read_ceiling"), 0);
+  EXPECT_THAT(Run(arguments).out, HasSubstr("of read"));
 }
 
 TEST_F(ModelCommand, GenerateTakesAFolderAndAnAdapter) {
