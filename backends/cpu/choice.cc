@@ -11,13 +11,22 @@
 namespace nybble::cpu {
 namespace {
 
-constexpr std::array<std::string_view, 4> kLoopNames = {"one_row", "integer", "words", "float"};
+constexpr std::array<std::string_view, 5> kLoopNames = {"one_row", "integer", "bf16", "words",
+                                                        "float"};
+
+// From this many rows for each matrix, decoding its weights to bf16 repays the time. On a Xeon it
+// ties at 32, and is 1.3 times as fast at 64.
+constexpr std::int64_t kRowsForBf16 = 48;
 
 // From this many rows for each matrix, rounding its weights to words repays the time.
 constexpr std::int64_t kRowsForWords = 16;
 
 bool HasWordKernels(const Isa& isa) {
   return isa.kernels->for_format(Format::kF16).multiply_word_rows != nullptr;
+}
+
+bool HasBf16Kernels(const Isa& isa) {
+  return isa.kernels->for_format(Format::kQ4_0).multiply_bf16 != nullptr;
 }
 
 std::string Name(const Isa& isa, Loop loop) {
@@ -31,14 +40,21 @@ bool ChunksHaveOneScale(const WeightsInfo& info) {
 }
 
 template <typename Op>
-absl::StatusOr<Choice> ChooseLoop(const Isa& isa, std::optional<Loop> forced, const Op& op,
+absl::StatusOr<Choice> ChooseLoop(Choice choice, std::optional<Loop> forced, const Op& op,
                                   std::int64_t rows, std::int64_t experts = 1) {
-  Choice choice = {.isa = isa, .is_forced = forced.has_value()};
+  const Isa& isa = choice.isa;
+  choice.is_forced = forced.has_value();
   if (op.precision == Precision::kDefault && HasIntegerKernels(isa)) {
     const bool in_words =
         HasWordKernels(isa) && !op.batch_invariant && rows >= kRowsForWords * experts;
     if (forced != Loop::kWords) {
       choice.quantized_loop = forced.value_or(rows == 1 ? Loop::kOneRow : Loop::kInteger);
+    }
+    if (!forced && !op.batch_invariant && rows >= kRowsForBf16 * experts && HasBf16Kernels(isa)) {
+      choice.quantized_loop = Loop::kBf16;
+      ForEachWeights(op, [&](const Weights& weights) {
+        if (choice.LoopFor(weights.info()) != Loop::kBf16) choice.quantized_loop = Loop::kInteger;
+      });
     }
     if (forced ? forced == Loop::kWords : in_words) choice.half_loop = Loop::kWords;
   }
@@ -65,12 +81,13 @@ bool HasIntegerKernels(const Isa& isa) {
   return isa.kernels->for_format(Format::kQ4_0).multiply_quantized_rows != nullptr;
 }
 
-Chooser::Chooser(const std::vector<Isa>& isas) {
+Chooser::Chooser(const std::vector<Isa>& isas, const ThreadPool& threads) : threads_(threads) {
   for (const Isa& isa : isas) {
     limits_.push_back({std::string(isa.name), isa, std::nullopt});
     const auto add = [&](Loop loop) { limits_.push_back({Name(isa, loop), isa, loop}); };
     if (HasIntegerKernels(isa))
       std::ranges::for_each(std::array{Loop::kOneRow, Loop::kInteger}, add);
+    if (HasBf16Kernels(isa)) add(Loop::kBf16);
     if (HasWordKernels(isa)) add(Loop::kWords);
     add(Loop::kFloat);
   }
@@ -78,17 +95,17 @@ Chooser::Chooser(const std::vector<Isa>& isas) {
 
 absl::StatusOr<Choice> Chooser::Choose(const Operation& operation) const {
   const Limit& forced = limits_[forced_];
-  const Isa& isa = forced.isa;
+  const Choice plain = {.isa = forced.isa, .threads = threads_.threads()};
   if (const auto* op = operation.As<Linear>()) {
-    return ChooseLoop(isa, forced.loop, *op, op->x.rows);
+    return ChooseLoop(plain, forced.loop, *op, op->x.rows);
   }
   if (const auto* op = operation.As<GroupedLinear>()) {
-    return ChooseLoop(isa, forced.loop, *op, op->slots(), op->experts());
+    return ChooseLoop(plain, forced.loop, *op, op->slots(), op->experts());
   }
   if (const auto* op = operation.As<MultiLinear>()) {
-    return ChooseLoop(isa, forced.loop, *op, op->x.rows);
+    return ChooseLoop(plain, forced.loop, *op, op->x.rows);
   }
-  return Choice{.isa = isa};
+  return plain;
 }
 
 std::vector<std::string> Chooser::KernelNames() const {

@@ -14,6 +14,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "backends/cpu/host.h"
+#include "backends/cpu/thread_pool.h"
 #include "nybble/extensions.h"
 #include "nybble/operation.h"
 
@@ -22,6 +23,7 @@ namespace nybble::cpu {
 enum class Loop : std::uint8_t {
   kOneRow,   // Decodes to bytes in registers, for each row of x.
   kInteger,  // Decodes a slab to bytes once, for many rows.
+  kBf16,     // Decodes it to bf16, for AMX. It takes all of an operation's matrices, or none.
   kWords,    // Rounds a slab of f16 or bf16 to 16-bit integers once, for many rows.
   kFloat,    // Multiplies in f32. It can compute every product.
 };
@@ -31,6 +33,7 @@ struct Choice {
   Loop quantized_loop = Loop::kFloat;
   Loop half_loop = Loop::kFloat;  // For weights of f16 and bf16.
   bool is_forced = false;
+  int threads = 1;  // Those that scratch has room for.
 
   Loop LoopFor(const WeightsInfo& info) const;
 };
@@ -39,7 +42,7 @@ struct Choice {
 class Chooser final : public KernelControl {
  public:
   // The first is the default.
-  explicit Chooser(const std::vector<Isa>& isas);
+  Chooser(const std::vector<Isa>& isas, const ThreadPool& threads);
 
   // For an operation that is no product with packed weights, only the instruction set matters.
   absl::StatusOr<Choice> Choose(const Operation& operation) const;
@@ -57,6 +60,7 @@ class Chooser final : public KernelControl {
     std::optional<Loop> loop;
   };
 
+  const ThreadPool& threads_;
   std::vector<Limit> limits_;
   std::atomic<std::size_t> forced_ = 0;  // The first is the default's family.
 };

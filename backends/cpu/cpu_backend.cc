@@ -14,6 +14,7 @@
 #include "backends/cpu/execute.h"
 #include "backends/cpu/host.h"
 #include "backends/cpu/layout.h"
+#include "backends/cpu/nodes.h"
 #include "backends/cpu/packing.h"
 #include "backends/cpu/queue.h"
 #include "backends/cpu/thread_pool.h"
@@ -78,7 +79,8 @@ class CpuBorrowedThreads final : public BorrowedThreads {
 
 class CpuDevice final : public Device, MemoryGauge {
  public:
-  CpuDevice(const std::vector<Isa>& isas, int threads) : chooser_(isas), threads_(threads) {}
+  CpuDevice(const std::vector<Isa>& isas, int threads)
+      : threads_(threads), chooser_(isas, threads_) {}
 
   const DeviceDescription& Describe() const override { return description_; }
 
@@ -91,8 +93,13 @@ class CpuDevice final : public Device, MemoryGauge {
         posix_memalign(&memory, huge ? kHugePageBytes : Buffer::kAlignment, request.bytes) != 0) {
       return ResourceExhausted("cannot allocate %d bytes of host memory", request.bytes);
     }
-    if (huge) madvise(memory, request.bytes / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
     auto* start = static_cast<std::byte*>(memory);
+    if (huge) {
+      // Both are only advice.
+      const std::span pages(start, request.bytes / kHugePageBytes * kHugePageBytes);
+      madvise(pages.data(), pages.size(), MADV_HUGEPAGE);
+      if (nodes_ != 0) Spread(pages, nodes_);
+    }
     if (request.kind != MemoryKind::kPinned) return std::shared_ptr<std::byte>(start, std::free);
     std::shared_ptr<std::byte> owner(start, [this](std::byte* freed) {
       pinned_.Remove(freed);
@@ -136,11 +143,12 @@ class CpuDevice final : public Device, MemoryGauge {
  private:
   absl::StatusOr<std::int64_t> FreeBytes() const override { return AvailableBytes(""); }
 
+  ThreadPool threads_;
   Chooser chooser_;
   PinnedMemory pinned_;
-  ThreadPool threads_;
   CpuBorrowedThreads borrowed_threads_{threads_};
   CpuReadProbe probe_{*chooser_.default_isa().kernels, threads_};
+  const std::uint64_t nodes_ = NodesToSpreadOver();
   const std::int64_t largest_allocation_ = MemoryBytes(/*with_swap=*/true);
   const DeviceDescription description_ = {
       .backend = "cpu",

@@ -74,13 +74,13 @@ bool HasAvxVnni() {
 
 // Linux lets a process use the tiles only once it has asked.
 bool EnableAmx() {
-  constexpr unsigned kTilesAndBytes = 3U << 24;
+  constexpr unsigned kAmxFeatures = 1U << 22 | 3U << 24;  // bf16, the tiles and bytes.
   constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which older headers lack.
   constexpr int kTileData = 18;
   unsigned unused = 0;
   unsigned features = 0;
   __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
-  return (features & kTilesAndBytes) == kTilesAndBytes &&
+  return (features & kAmxFeatures) == kAmxFeatures &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #endif
@@ -106,7 +106,10 @@ std::vector<Isa> SupportedIsas() {
     isas.push_back({"avx2", &avx2::kKernels});
   }
 #elif defined(__aarch64__)
-  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) isas.push_back({"neon", &neon::kKernels});
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) {
+    if ((getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0) isas.push_back({"i8mm", &neon::i8mm::kKernels});
+    isas.push_back({"neon", &neon::kKernels});
+  }
 #endif
   isas.push_back({"scalar", &scalar::kKernels});
   return isas;

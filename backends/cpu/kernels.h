@@ -58,6 +58,34 @@ struct OutlierRows {
   int rows;
 };
 
+// A slab in bf16, which needs no scale and has no outliers.
+struct alignas(kLineBytes) Bf16Slab {
+  std::uint16_t values[kSlabValues];
+};
+
+// A slab of weights in bf16. In place of each float, a row has two neighbouring columns.
+struct Bf16Panel {
+  PanelFloats pairs[kSlabChunks][kChunkValues / 2];
+};
+
+// Rows of x times two panels. The kernel takes whole bands of rows, so it reads past the last row
+// of x and writes past that of the sums.
+struct Bf16Step {
+  static constexpr int kPanels = 2;
+  static constexpr int kBandRows = 16;
+
+  const Bf16Panel* weights;
+  int chunks;
+  const Bf16Slab* x;
+  int rows;
+  PanelFloats* sums;  // By row, and then by panel.
+  std::int64_t sums_stride;
+  bool is_first;  // If so it sets the sums, and otherwise adds to them.
+  // It asks for this many lines from here on, with each chunk of two bands.
+  const std::uint8_t* ahead;
+  int ahead_lines;
+};
+
 // Memory that a kernel asks the cache for, a little at a time, while it computes: `bytes` from each
 // of several streams, because a core fetches those faster than one (on Zen 3, by half again).
 struct Lookahead {
@@ -85,7 +113,10 @@ struct FormatKernels {
   // Null but for f16 and bf16, and where f32 is as fast. It rounds the weights to 16-bit integers.
   void (*multiply_word_rows)(const PackedSlab& weights, const WordSlab* x, int rows,
                              PanelFloats* sums, Lookahead lookahead) = nullptr;
-  // For the kernels above that round x. It uses the exact weights.
+  // Null but for quantized formats on AMX.
+  void (*decode_to_bf16)(const PackedSlab& weights, Bf16Panel& to, Lookahead lookahead) = nullptr;
+  void (*multiply_bf16)(const Bf16Step& step) = nullptr;
+  // For the kernels above that round x to integers. It uses the exact weights.
   void (*multiply_outliers)(const PackedSlab& weights, const OutlierRows& x,
                             PanelFloats* sums) = nullptr;
 
@@ -155,6 +186,9 @@ namespace avx2::vnni {
 extern const Kernels kKernels;
 }
 namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace neon::i8mm {
 extern const Kernels kKernels;
 }
 namespace neon {

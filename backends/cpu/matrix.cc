@@ -29,9 +29,11 @@ Matrix::Matrix(const Weights::Storage* weights, const TensorView& plain, const C
 InputForm Matrix::form() const {
   using enum InputForm::Values;
   if (weights_ == nullptr) return {.columns = plain_.columns};
-  const InputForm::Values integers = loop_ == Loop::kWords ? kWords : kBytes;
-  return {weights_->input_order, weights_->info.columns(),
-          loop_ == Loop::kFloat ? kFloats : integers};
+  InputForm::Values values = kBytes;
+  if (loop_ == Loop::kFloat) values = kFloats;
+  if (loop_ == Loop::kBf16) values = kBf16;
+  if (loop_ == Loop::kWords) values = kWords;
+  return {weights_->input_order, weights_->info.columns(), values};
 }
 
 void Matrix::Multiply(const PreparedInput& x, const Tile& tile, PanelFloats* sums) const {
@@ -43,6 +45,61 @@ void Matrix::Multiply(const PreparedInput& x, const Tile& tile, PanelFloats* sum
       MultiplySlab(x, tile, index, slab, &sums[std::ptrdiff_t{index} * tile.rows]);
     }
     if (loop_ != Loop::kFloat) MultiplyOutliers(x, tile, slab, sums);
+  }
+}
+
+// Two decoded panels stay in the first cache while all the rows pass. A slab of those rows stays in
+// the second while all the panels do, and meanwhile each step fetches a part of the next.
+void Matrix::MultiplyInBf16(const PreparedInput& x, const Tile& tile, PanelFloats* sums,
+                            std::int64_t sums_stride) const {
+  constexpr int kPanels = Bf16Step::kPanels;
+  const int steps = CeilDiv(tile.panels, kPanels);
+  const std::ptrdiff_t step_rows = CeilDiv(tile.rows, steps);
+  Bf16Panel decoded[kPanels];
+  for (std::int64_t slab = 0; slab < slabs_; ++slab) {
+    const int columns = SlabColumns(x.form.columns, slab * kSlabValues);
+    for (int step = 0; step < steps; ++step) {
+      for (int i = 0; i < kPanels; ++i) {
+        // An odd panel is taken twice.
+        DecodeToBf16(tile, std::min(step * kPanels + i, tile.panels - 1), slab, decoded[i]);
+      }
+      const Bf16Slab* next_rows =
+          x.At<Bf16Slab>(tile.first_row, (slab + 1) % slabs_) + step * step_rows;
+      format_.multiply_bf16({.weights = decoded,
+                             .chunks = CeilDiv(columns, kChunkValues),
+                             .x = x.At<Bf16Slab>(tile.first_row, slab),
+                             .rows = tile.rows,
+                             .sums = sums + std::ptrdiff_t{step} * kPanels,
+                             .sums_stride = sums_stride,
+                             .is_first = slab == 0,
+                             .ahead = reinterpret_cast<const std::uint8_t*>(next_rows),
+                             .ahead_lines = CeilDiv(2 * Bf16Step::kBandRows, steps)});
+    }
+  }
+}
+
+// Meanwhile it fetches the panel that the next step will have in its place.
+void Matrix::DecodeToBf16(const Tile& tile, int index, std::int64_t slab, Bf16Panel& to) const {
+  const std::uint8_t* packed = ExpertBytes(*weights_, tile.place);
+  std::int64_t next_index = index + Bf16Step::kPanels;
+  std::int64_t next_slab = slab;
+  if (next_index >= tile.panels) {
+    // After the last slab comes the next tile, if this thread gets it.
+    const bool is_last = slab + 1 == slabs_;
+    next_index = index % Bf16Step::kPanels + (is_last ? tile.panels : 0);
+    next_slab = is_last ? 0 : slab + 1;
+  }
+  const PackedSlab next = layout_->Slab(packed, tile.first_panel + next_index, next_slab);
+  PrefetchScales(next);
+  format_.decode_to_bf16(
+      layout_->Slab(packed, tile.first_panel + index, slab), to,
+      {.next = next.codes, .stream_stride = layout_->slab_code_bytes() / Lookahead::kStreams});
+}
+
+void Matrix::PrefetchScales(const PackedSlab& slab) const {
+  for (std::int64_t at = 0; at < layout_->slab_scale_bytes(); at += kLineBytes) {
+    __builtin_prefetch(slab.scales + at);
+    asm volatile("");  // GCC deletes calls to a function that only prefetches.
   }
 }
 
@@ -106,9 +163,7 @@ Lookahead Matrix::LookAhead(const std::uint8_t* packed, const Tile& tile, int in
   const bool last = slab + 1 == slabs_;
   const PackedSlab next = layout_->Slab(packed, tile.first_panel + index + (last ? tile.panels : 0),
                                         last ? 0 : slab + 1);
-  for (std::int64_t at = 0; at < layout_->slab_scale_bytes(); at += kLineBytes) {
-    __builtin_prefetch(next.scales + at);
-  }
+  PrefetchScales(next);
   const auto part = static_cast<int>(layout_->slab_code_bytes() / Lookahead::kStreams);
   if (tile.panels < Tile::kMostPanels) {
     return {.next = next.codes, .stream_stride = part, .bytes = part};

@@ -34,14 +34,20 @@ class Matrix {
 
   // Sets `sums`, by panel and then by row, to the products over the whole of K.
   void Multiply(const PreparedInput& x, const Tile& tile, PanelFloats* sums) const;
+  // The same for `Loop::kBf16`, whose tiles may have more panels. The sums are by row and then by
+  // panel, and have room for whole steps of `Bf16Step`.
+  void MultiplyInBf16(const PreparedInput& x, const Tile& tile, PanelFloats* sums,
+                      std::int64_t sums_stride) const;
 
  private:
+  void DecodeToBf16(const Tile& tile, int index, std::int64_t slab, Bf16Panel& to) const;
   void MultiplySlab(const PreparedInput& x, const Tile& tile, int index, std::int64_t slab,
                     PanelFloats* sums) const;
   void MultiplyOutliers(const PreparedInput& x, const Tile& tile, std::int64_t slab,
                         PanelFloats* sums) const;
   Lookahead LookAhead(const std::uint8_t* packed, const Tile& tile, int index,
                       std::int64_t slab) const;
+  void PrefetchScales(const PackedSlab& slab) const;
   void ReadPlainSlab(std::int64_t panel, std::int64_t slab, PanelFloats* to) const;
 
   const Weights::Storage* weights_;

@@ -9,6 +9,7 @@ core_sources += files(
   'host.cc',
   'layout.cc',
   'matrix.cc',
+  'nodes.cc',
   'packing.cc',
   'product.cc',
   'prologue.cc',
@@ -34,11 +35,14 @@ if host_machine.cpu_family() == 'x86_64'
     'amx': cpu_isas['avx512'],  # Its own instructions are assembly.
   }
 elif host_machine.cpu_family() == 'aarch64'
-  cpu_isas += {'neon': [4, ['-march=armv8.2-a+dotprod']]}
+  cpu_isas += {
+    'neon': [4, ['-march=armv8.2-a+dotprod']],
+    'i8mm': [4, ['-march=armv8.2-a+dotprod+i8mm']],
+  }
 endif
 
 # A set that extends another is inside that one's namespace, and so inherits its primitives.
-cpu_isa_namespaces = {'avx_vnni': 'avx2::vnni', 'amx': 'avx512::amx'}
+cpu_isa_namespaces = {'avx_vnni': 'avx2::vnni', 'amx': 'avx512::amx', 'i8mm': 'neon::i8mm'}
 
 cpu_kernel_libraries = {}
 foreach isa, settings : cpu_isas

@@ -4,6 +4,8 @@
 // the threads nor on how the rows fall into blocks.
 
 #include <algorithm>
+#include <atomic>
+#include <bit>
 #include <limits>
 #include <optional>
 #include <span>
@@ -21,10 +23,22 @@ namespace {
 // With a gate it is half as long, for twice the sums.
 constexpr int kBlockRows = 144;
 constexpr int kTaskSums = Tile::kMostPanels * kBlockRows;
-constexpr int kTaskOutputs = Tile::kMostPanels * kPanelRows;
 constexpr std::int64_t kPassRows = std::int64_t{4} * kBlockRows;
 // Enough that threads which finish early can even out the rest.
 constexpr std::int64_t kTasksPerThread = 4;
+
+// AMX outruns the third cache unless a task is far larger, so in bf16 each thread has room in
+// scratch for a task's sums. Their rows are an odd number of lines apart, to use all of a cache's
+// sets, which also leaves space for the panel that a misaligned task reaches into.
+constexpr int kBf16BlockRows = 256;
+constexpr int kBf16Panels = 16;
+constexpr int kBf16Stride = kBf16Panels + Bf16Step::kPanels + 1;
+constexpr int kTaskOutputs = kBf16Panels * kPanelRows;
+
+// Rounding a value of x takes about as long as reading this many bytes, and a thread is given at
+// least so many values.
+constexpr std::int64_t kRoundingBytes = 32;
+constexpr std::int64_t kPieceValues = 1024;
 
 // `Linear`, `GroupedLinear`, `MultiLinear` or `Gemm`, in terms that cover them all. It borrows the
 // weights.
@@ -129,9 +143,24 @@ class Matrices {
     }
   }
 
+  bool is_bf16() const {
+    return !inputs.empty() && inputs.front().form.values == InputForm::Values::kBf16;
+  }
+
   std::vector<ForOutput> outputs;
   std::vector<PreparedInput> inputs;
 };
+
+// The sums that a thread keeps in scratch, for one matrix and for a whole task.
+std::int64_t MatrixRoom(const Product& product) {
+  return RoundUp(std::min<std::int64_t>(product.slots, kBf16BlockRows), Bf16Step::kBandRows) *
+         kBf16Stride;
+}
+std::int64_t TaskRoom(const Product& product) {
+  return MatrixRoom(product) * (product.outputs.front().gate != nullptr ? 2 : 1);
+}
+// They follow x, after what the last band reads past it.
+constexpr std::int64_t kSpareBytes = Bf16Step::kBandRows * sizeof(Bf16Slab);
 
 class Multiplier {
  public:
@@ -140,6 +169,7 @@ class Multiplier {
         kernels_(*choice.isa.kernels),
         scratch_(scratch),
         threads_(threads),
+        room_count_(choice.threads),
         matrices_(product, choice) {}
 
   bool Run() {
@@ -177,9 +207,12 @@ class Multiplier {
       return;
     }
     for (std::int64_t each = slot; each < end; ++each) in_range_ &= HasValidIds(each);
-    const int most_rows = first_output().gate != nullptr ? kBlockRows / 2 : kBlockRows;
+    int most_rows = first_output().gate != nullptr ? kBlockRows / 2 : kBlockRows;
+    if (matrices_.is_bf16()) most_rows = kBf16BlockRows;
+    const int band = matrices_.is_bf16() ? Bf16Step::kBandRows : 1;
     for (std::int64_t blocks = CeilDiv(end - slot, most_rows); blocks > 0; --blocks) {
-      const auto rows = static_cast<int>(CeilDiv(end - slot, blocks));
+      const auto rows =
+          static_cast<int>(std::min(RoundUp(CeilDiv(end - slot, blocks), band), end - slot));
       if (pass_rows_ + rows > kPassRows) RunPass();
       blocks_.push_back({expert, place, slot, pass_rows_, rows});
       pass_rows_ += rows;
@@ -187,20 +220,25 @@ class Multiplier {
     }
   }
 
-  void RunPass() {
-    if (blocks_.empty()) return;
-    PrepareInputs();
+  std::int64_t TaskPanels() const {
     std::int64_t panels = 0;
     for (const Product::Output& output : product_.outputs) {
-      panels += CeilDiv(output.y.columns, kPanelRows);
+      panels += CeilDiv(output.y.columns, kPanelRows) * std::ssize(blocks_);
+    }
+    if (matrices_.is_bf16()) {
+      const std::int64_t wanted = std::clamp<std::int64_t>(
+          panels / (std::int64_t{2} * threads_.threads()), Bf16Step::kPanels, kBf16Panels);
+      return std::bit_floor(static_cast<unsigned>(wanted));
     }
     // If the weights' rows start inside a panel, a task reaches into one more.
-    const int most_panels =
-        Tile::kMostPanels - (first_output().first_row % kPanelRows != 0 ? 1 : 0);
-    const std::int64_t task_columns =
-        kPanelRows *
-        std::clamp<std::int64_t>(
-            panels * std::ssize(blocks_) / (kTasksPerThread * threads_.threads()), 1, most_panels);
+    const int most = Tile::kMostPanels - (first_output().first_row % kPanelRows != 0 ? 1 : 0);
+    return std::clamp<std::int64_t>(panels / (kTasksPerThread * threads_.threads()), 1, most);
+  }
+
+  void RunPass() {
+    if (blocks_.empty()) return;
+    auto* const rooms = reinterpret_cast<PanelFloats*>(PrepareInputs() + kSpareBytes);
+    const std::int64_t task_columns = kPanelRows * TaskPanels();
     const auto tasks_for = [&](std::size_t output) {
       return CeilDiv(product_.outputs[output].y.columns, task_columns);
     };
@@ -209,48 +247,73 @@ class Multiplier {
     // A row takes about as long as reading a quarter of a byte for each weight.
     const std::int64_t task_bytes =
         task_columns * product_.prologue.x.columns * (1 + pass_rows_ / std::ssize(blocks_)) / 4;
-    threads_.ForEach(std::ssize(blocks_) * block_tasks, task_bytes, [&](std::int64_t task) {
+    const std::int64_t tasks = std::ssize(blocks_) * block_tasks;
+    const auto run = [&](std::int64_t task, PanelFloats* room, std::int64_t matrix_room) {
       std::int64_t index = task % block_tasks;
       std::size_t output = 0;
       for (; index >= tasks_for(output); ++output) index -= tasks_for(output);
       const std::int64_t first = index * task_columns;
       const std::int64_t count = std::min(task_columns, product_.outputs[output].y.columns - first);
-      RunTask(blocks_[task / block_tasks], output, first, static_cast<int>(count));
-    });
+      RunTask(blocks_[task / block_tasks], output, first, static_cast<int>(count), room,
+              room + matrix_room);
+    };
+    if (matrices_.is_bf16()) {
+      // Whoever has a room takes tasks until none is left.
+      std::atomic<std::int64_t> next = 0;
+      const std::int64_t used = std::min<std::int64_t>(room_count_, tasks);
+      threads_.ForEach(used, task_bytes * (tasks / used), [&](std::int64_t own) {
+        for (std::int64_t task = next++; task < tasks; task = next++) {
+          run(task, rooms + own * TaskRoom(product_), MatrixRoom(product_));
+        }
+      });
+    } else {
+      threads_.ForEach(tasks, task_bytes, [&](std::int64_t task) {
+        PanelFloats room[kTaskSums];
+        run(task, room, kTaskSums / 2);
+      });
+    }
     blocks_.clear();
     pass_rows_ = 0;
   }
 
-  // A slot that will be skipped gets zeros.
-  void PrepareInputs() {
+  // A slot that will be skipped gets zeros. Returns the end of what it wrote.
+  std::byte* PrepareInputs() {
     std::byte* unused = scratch_;
     for (PreparedInput& input : matrices_.inputs) {
       input = {input.form, unused, pass_rows_};
       unused += pass_rows_ * input.form.slabs() * input.form.slab_bytes();
     }
-    const std::int64_t row_bytes = product_.prologue.x.columns * SizeOf(DType::kF32);
-    threads_.ForEach(pass_rows_, row_bytes, [&](std::int64_t row) {
-      const Block& block = *(std::ranges::upper_bound(blocks_, row, {}, &Block::first_row) - 1);
-      const std::int64_t slot = block.first_slot + row - block.first_row;
-      std::optional<std::int64_t> from;
-      if (HasValidIds(slot)) from = IdAt(product_.source_rows, slot);
-      for (const PreparedInput& input : matrices_.inputs) {
-        PrepareRow(kernels_, product_.prologue, from, input, row);
-      }
-    });
+    // Few rows are shared in pieces. Each piece finds the row's norm for itself.
+    const std::int64_t columns = product_.prologue.x.columns;
+    const std::int64_t pieces = std::max<std::int64_t>(
+        1, std::min(threads_.threads() / pass_rows_, columns / kPieceValues));
+    threads_.ForEach(
+        pass_rows_ * pieces, kRoundingBytes * columns / pieces, [&](std::int64_t task) {
+          const std::int64_t row = task / pieces;
+          const Block& block = *(std::ranges::upper_bound(blocks_, row, {}, &Block::first_row) - 1);
+          const std::int64_t slot = block.first_slot + row - block.first_row;
+          std::optional<std::int64_t> from;
+          if (HasValidIds(slot)) from = IdAt(product_.source_rows, slot);
+          for (const PreparedInput& input : matrices_.inputs) {
+            PrepareRow(kernels_, product_.prologue, from, input, row, task % pieces, pieces);
+          }
+        });
+    return unused;
   }
 
   // The products of a block's rows with some neighbouring rows of a matrix.
   struct Sums {
-    const PanelFloats* panels;  // By panel, then by row of x.
+    const PanelFloats* panels;
     int panel_count;
-    int rows;
+    std::int64_t panel_stride;
+    std::int64_t row_stride;
     int first_lane;
 
     // Fills whole panels of `buffer`, and returns where the wanted values start in it.
     float* CopyRow(int row, float* buffer) const {
       for (std::ptrdiff_t panel = 0; panel < panel_count; ++panel) {
-        std::ranges::copy(panels[panel * rows + row].rows, buffer + panel * kPanelRows);
+        std::ranges::copy(panels[panel * panel_stride + row * row_stride].rows,
+                          buffer + panel * kPanelRows);
       }
       return buffer + first_lane;
     }
@@ -261,23 +324,27 @@ class Multiplier {
     const auto first_lane = static_cast<int>(first % kPanelRows);
     const Tile tile = {block.first_row, block.rows, block.place, first / kPanelRows,
                        CeilDiv(first_lane + count, kPanelRows)};
+    if (matrices_.is_bf16()) {
+      entry.matrix.MultiplyInBf16(matrices_.inputs[entry.input], tile, room, kBf16Stride);
+      return {room, tile.panels, 1, kBf16Stride, first_lane};
+    }
     entry.matrix.Multiply(matrices_.inputs[entry.input], tile, room);
-    return {room, tile.panels, block.rows, first_lane};
+    return {room, tile.panels, block.rows, 1, first_lane};
   }
 
   // Computes and writes `count` columns of one output, from `first` on.
-  void RunTask(const Block& block, std::size_t index, std::int64_t first, int count) const {
+  void RunTask(const Block& block, std::size_t index, std::int64_t first, int count,
+               PanelFloats* room, PanelFloats* second_room) const {
     const Product::Output& output = product_.outputs[index];
     const auto& [weights, gate] = matrices_.outputs[index];
-    PanelFloats room[kTaskSums];
     // The activation applies to the first of these.
     const Sums sums = Sum(gate ? *gate : weights, block, first, count, room);
     const Sums up =
-        gate ? Sum(weights, block, output.first_row + first, count, room + kTaskSums / 2) : Sums{};
+        gate ? Sum(weights, block, output.first_row + first, count, second_room) : Sums{};
 
     float bias[kTaskOutputs];
     float values[kTaskOutputs];
-    float other[kTaskOutputs];
+    float other[kTaskOutputs + kPanelRows];
     if (output.bias) ReadRow(kernels_, *output.bias, block.expert, first, std::span(bias, count));
     for (int row = 0; row < block.rows; ++row) {
       if (!HasValidIds(block.first_slot + row)) continue;
@@ -300,6 +367,7 @@ class Multiplier {
   const Kernels& kernels_;
   std::byte* const scratch_;
   ThreadPool& threads_;
+  const int room_count_;
   Matrices matrices_;
 
   std::vector<Block> blocks_;  // Of the pass.
@@ -314,6 +382,9 @@ std::int64_t ProductScratchBytes(const Operation& operation, const Choice& choic
   if (!product) return 0;
   const Matrices matrices(*product, choice);
   std::int64_t bytes = 0;
+  if (matrices.is_bf16()) {
+    bytes = kSpareBytes + choice.threads * TaskRoom(*product) * std::int64_t{sizeof(PanelFloats)};
+  }
   for (const PreparedInput& input : matrices.inputs) {
     // A Gemm whose strides are zero can have a K that no memory would hold.
     bytes += CheckedProduct(

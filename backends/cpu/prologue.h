@@ -21,20 +21,21 @@ struct Prologue {
 
 // How a kernel wants x. Matrices that agree on it share one copy.
 struct InputForm {
-  enum class Values : std::uint8_t { kFloats, kWords, kBytes };
+  enum class Values : std::uint8_t { kFloats, kBf16, kWords, kBytes };
 
   const std::int32_t* order = nullptr;  // As `Weights::Storage::input_order`.
   std::int64_t columns = 0;
   Values values = Values::kFloats;
 
   std::int64_t slabs() const { return CeilDiv(columns, kSlabValues); }
-  bool is_rounded() const { return values != Values::kFloats; }
-  // With its outliers and their count, if it is rounded.
+  bool has_outliers() const { return values == Values::kWords || values == Values::kBytes; }
+  // With its outliers and their count.
   std::int64_t slab_bytes() const {
-    return value_bytes() + (is_rounded() ? RoundUp(sizeof(Outliers) + 1, kLineBytes) : 0);
+    return value_bytes() + (has_outliers() ? RoundUp(sizeof(Outliers) + 1, kLineBytes) : 0);
   }
   std::int64_t value_bytes() const {
     if (values == Values::kFloats) return sizeof(FloatSlab);
+    if (values == Values::kBf16) return sizeof(Bf16Slab);
     return values == Values::kWords ? sizeof(WordSlab) : sizeof(QuantizedSlab);
   }
 
@@ -61,9 +62,11 @@ struct PreparedInput {
   }
 };
 
-// Normalises, scales and converts row `from` of x into row `to`. Without `from`, it writes zeros.
+// Normalises, scales and converts row `from` of x into row `to`, or one of that many `pieces` of
+// it. Without `from`, it writes zeros.
 void PrepareRow(const Kernels& kernels, const Prologue& prologue, std::optional<std::int64_t> from,
-                const PreparedInput& input, std::int64_t to);
+                const PreparedInput& input, std::int64_t to, std::int64_t piece,
+                std::int64_t pieces);
 
 }  // namespace nybble::cpu
 

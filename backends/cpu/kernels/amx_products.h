@@ -4,12 +4,6 @@
 // already holds in the order that AMX wants. Every group has its own scales, so the vector unit
 // then takes the sums from memory and scales them, exactly as the other loop does. The bits are
 // therefore the same. The matrix unit runs a few steps ahead, so that neither waits for the other.
-//
-// `Unit` supplies the instructions, so that tests can put plain C++ in their place:
-//
-//   Configure, ReadConfiguration      ldtilecfg and sttilecfg
-//   Zero, LoadTile, StoreTile         tilezero, tileloadd and tilestored
-//   AddDots                           tdpbsud
 
 #ifndef NYBBLE_BACKENDS_CPU_KERNELS_AMX_PRODUCTS_H_
 #define NYBBLE_BACKENDS_CPU_KERNELS_AMX_PRODUCTS_H_
@@ -17,55 +11,12 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 
+#include "backends/cpu/kernels/amx_shapes.h"
 #include "backends/cpu/kernels/simd.h"
 #include "base/arithmetic.h"
 
 namespace nybble::cpu::NYBBLE_ISA {
-
-inline constexpr int kAmxRows = 16;
-
-// The operand of ldtilecfg.
-struct alignas(kLineBytes) TileShapes {
-  std::uint8_t palette = 0;  // Zero if the thread uses no tiles.
-  std::uint8_t start_row = 0;
-  std::uint8_t reserved[14] = {};
-  std::uint16_t row_bytes[16] = {};
-  std::uint8_t rows[16] = {};
-};
-static_assert(sizeof(TileShapes) == 64);
-
-// Gives the thread's tiles our shapes. Other code may set its own only once for each thread, as
-// ggml does, so those are put back. Ours are left in place, since setting them is slow.
-template <typename Unit>
-class ScopedTileShapes {
- public:
-  ScopedTileShapes(const TileShapes& wanted, const TileShapes& other_of_ours) {
-    Unit::ReadConfiguration(before_);
-    if (std::memcmp(&before_, &wanted, sizeof(before_)) == 0) return;
-    is_foreign_ =
-        before_.palette != 0 && std::memcmp(&before_, &other_of_ours, sizeof(before_)) != 0;
-    Unit::Configure(wanted);
-  }
-  ScopedTileShapes(const ScopedTileShapes&) = delete;
-  ScopedTileShapes& operator=(const ScopedTileShapes&) = delete;
-  ~ScopedTileShapes() {
-    if (is_foreign_) Unit::Configure(before_);
-  }
-
- private:
-  TileShapes before_;
-  bool is_foreign_ = false;
-};
-
-// Tile registers are not renamed, so odd and even steps have a set each: sums, x and weights.
-template <int kGroupValues>
-inline constexpr TileShapes kTileShapes = {
-    .palette = 1,
-    .row_bytes = {kLineBytes, kLineBytes, kGroupValues, kGroupValues, kLineBytes, kLineBytes},
-    .rows = {kAmxRows, kAmxRows, kAmxRows, kAmxRows, kGroupValues / kQuadValues,
-             kGroupValues / kQuadValues}};
 
 // The integer sums of each step in turn: all the groups of one band of 16 rows, then the next.
 template <typename Unit, int kGroupValues>
@@ -140,8 +91,7 @@ int MultiplyOnAmx(const std::uint8_t* codes, const Scales* scales, int chunks,
   if (rows < kAmxRows) return 0;
   if (rows % kAmxRows < kAmxRows / 2) rows -= rows % kAmxRows;
 
-  const ScopedTileShapes<Unit> shapes(kTileShapes<kGroupValues>,
-                                      kTileShapes<kChunkValues / (3 - kGroups)>);
+  const ScopedTileShapes<Unit> shapes(kByteShapes<kGroupValues>);
   typename Stream::Dots ring[Stream::kRingSize];
   Stream stream(codes, chunks * kGroups, x, rows);
   stream.Fill(ring);

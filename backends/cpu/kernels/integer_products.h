@@ -77,6 +77,39 @@ void SumQuads(const LoadQuad& load_quad, const QuantizedSlab* x, int chunk, int 
   }
 }
 
+template <typename DotType>
+concept HasSquares = requires { typename DotType::Squares; };
+
+// The same for an instruction that takes two rows of each, and quads that `PairRows` has arranged.
+// An odd row is paired with itself.
+template <typename Squares, int kQuads, int kRows, typename LoadQuad>
+  requires requires { Squares::PairRows; }
+void SumQuads(const LoadQuad& load_quad, const QuantizedSlab* x, int chunk, int first,
+              U32 (&dots)[kRows][kParts]) {
+  U32 squares[(kRows + 1) / 2][kParts][2] = {};
+  NYBBLE_UNROLL
+  for (int step = 0; step < kQuads; step += 2) {
+    const std::ptrdiff_t quad = first + step;
+    const auto codes_of = [&](int row) { return &x[row].chunks[chunk].codes[quad * kQuadValues]; };
+    NYBBLE_UNROLL
+    for (int row = 0; row < kRows; row += 2) {
+      const U32 values = Squares::LoadRows(codes_of(row), codes_of(std::min(row + 1, kRows - 1)));
+      NYBBLE_UNROLL
+      for (int i = 0; i < 2 * kParts; ++i) {
+        U32& square = squares[row / 2][i / 2][i % 2];
+        square = Squares::Next(square, load_quad(chunk, quad + i % 2, i / 2), values);
+      }
+    }
+  }
+  NYBBLE_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    NYBBLE_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      dots[row][part] = Squares::SumsOf(row % 2, squares[row / 2][part]);
+    }
+  }
+}
+
 // The main loop. Each chunk is a step of the lookahead.
 template <typename DotType, int kGroupValues, int kRows, typename LoadQuad>
 void MultiplyTile(const LoadQuad& load_quad, const ByteScales* scales, int chunks,
@@ -151,10 +184,16 @@ template <typename DotType, int kGroupValues>
   const auto load_quad = [&](int chunk, int quad, int part) {
     return bytes.quads[chunk][quad][part];
   };
-  ForEachTile<kIntegerTileRows>(rows, lookahead, chunks, [&](int row, auto size, Lookahead share) {
-    MultiplyTile<DotType, kGroupValues, size>(load_quad, scales, chunks, x + row, sums + row,
-                                              share);
-  });
+  const auto multiply = [&]<typename Step, int kTileRows>() {
+    ForEachTile<kTileRows>(rows, lookahead, chunks, [&](int row, auto size, Lookahead share) {
+      MultiplyTile<Step, kGroupValues, size>(load_quad, scales, chunks, x + row, sums + row, share);
+    });
+  };
+  if constexpr (HasSquares<DotType>) {
+    multiply.template operator()<typename DotType::Squares, DotType::Squares::kTileRows>();
+  } else {
+    multiply.template operator()<DotType, kIntegerTileRows>();
+  }
 }
 
 template <typename Decoder>
@@ -174,6 +213,12 @@ NYBBLE_KERNEL void MultiplyQuantizedRows(const PackedSlab& slab, const Quantized
       for (int quad = 0; quad < kChunkQuads; ++quad) {
         quads[quad] =
             Reader::template Quad<DotFor<Decoder>::kSigned>(slab.codes, chunk, quad, part);
+      }
+      if constexpr (HasSquares<DotFor<Decoder>>) {
+        NYBBLE_UNROLL
+        for (int quad = 0; quad < kChunkQuads; quad += 2) {
+          DotFor<Decoder>::Squares::PairRows(quads[quad], quads[quad + 1]);
+        }
       }
       NYBBLE_UNROLL
       for (int quad = 0; quad < kChunkQuads; ++quad) bytes.quads[chunk][quad][part] = quads[quad];

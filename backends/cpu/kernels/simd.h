@@ -11,7 +11,9 @@
 //                                      line, and has an entry to spare.
 //   Dot<kLargestCode>                  In each lane, four codes times four signed bytes of x. First
 //                                      and Next sum up to kSteps of them, and Finish makes that an
-//                                      i32. If kSigned, the codes are signed bytes too.
+//                                      i32. If kSigned, the codes are signed bytes too. It may also
+//                                      name a MatrixUnit, as isa_amx.h does, or Squares, as
+//                                      isa_i8mm.h does.
 //   WordDot                            Next adds two products of signed 16-bit words to each lane,
 //                                      for tiles of kTileRows. It is void if f32 is as fast.
 

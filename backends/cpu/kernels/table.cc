@@ -5,6 +5,7 @@
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/bf16_products.h"
 #include "backends/cpu/kernels/decoders.h"
 #include "backends/cpu/kernels/e4m3_products.h"
 #include "backends/cpu/kernels/elementwise.h"
@@ -26,6 +27,10 @@ FormatKernels ForDecoder() {
     kernels.multiply_quantized_row = MultiplyQuantizedRow<Decoder>;
     kernels.multiply_quantized_rows = MultiplyQuantizedRows<Decoder>;
     kernels.multiply_outliers = MultiplyQuantizedOutliers<Decoder>;
+    if constexpr (requires { typename DotFor<Decoder>::MatrixUnit; }) {
+      kernels.decode_to_bf16 = DecodeToBf16<Decoder>;
+      kernels.multiply_bf16 = MultiplyBf16<typename DotFor<Decoder>::MatrixUnit>;
+    }
   }
   return kernels;
 }

@@ -56,6 +56,10 @@ class PlainAmx {
     }
   }
   template <int kTile>
+  static void StreamTile(const void* from, std::ptrdiff_t stride) {
+    LoadTile<kTile>(from, stride);
+  }
+  template <int kTile>
   static void StoreTile(void* to, std::ptrdiff_t stride) {
     ASSERT_NE(Rows(kTile), 0);
     for (int row = 0; row < Rows(kTile); ++row) {
@@ -78,12 +82,33 @@ class PlainAmx {
       }
     }
   }
+  template <int kSums, int kRows, int kPairs>
+  static void AddBf16Dots() {
+    static_assert(kSums != kRows && kSums != kPairs && kRows != kPairs);
+    ASSERT_EQ(Rows(kSums), Rows(kRows));
+    ASSERT_EQ(RowBytes(kSums), RowBytes(kPairs));
+    ASSERT_EQ(RowBytes(kRows), 4 * Rows(kPairs));
+    for (int row = 0; row < Rows(kSums); ++row) {
+      for (int at = 0; at < RowBytes(kSums); at += 4) {
+        auto sum = Load<float>(&tiles[kSums][row][at]);
+        for (int k = 0; k < RowBytes(kRows); k += 2) {
+          sum += Bf16At(&tiles[kRows][row][k]) * Bf16At(&tiles[kPairs][k / 4][at + k % 4]);
+        }
+        Store(sum, &tiles[kSums][row][at]);
+      }
+    }
+  }
 
-  static inline Configuration configuration = {};
-  static inline int configurations = 0;
-  static inline std::uint8_t tiles[8][16][64];
+  static inline thread_local Configuration configuration = {};
+  static inline thread_local int configurations = 0;
+  static inline thread_local std::uint8_t tiles[8][16][64];
 
  private:
+  // Subnormal numbers count as zero.
+  static float Bf16At(const std::uint8_t* bytes) {
+    const std::uint32_t bits = Load<std::uint16_t>(bytes);
+    return (bits & 0x7F80) != 0 ? As<float>(bits << 16) : 0;
+  }
   static int Rows(int tile) { return configuration[48 + tile]; }
   static int RowBytes(int tile) { return Load<std::uint16_t>(&configuration[16 + 2 * tile]); }
 };
@@ -106,6 +131,16 @@ struct PlainDot {
 
 struct MatrixDot : PlainDot {
   using MatrixUnit = PlainAmx;
+
+  template <int... kFrom>
+  static U32 MoveBytes(U32 from, U32 rest) {
+    int shift = 0;
+    for (const int place : {kFrom...}) {
+      if (place >= 0) rest = (rest & ~(0xFFU << shift)) | (from >> 8 * place & 0xFF) << shift;
+      shift += 8;
+    }
+    return rest;
+  }
 };
 
 template <unsigned kLargestCode>

@@ -3,7 +3,10 @@ test(
   executable(
     'cpu_test',
     'borrowed_threads_test.cc',
-    'cpu_test.cc',
+    'host_test.cc',
+    'kernels_test.cc',
+    'packing_test.cc',
+    'threads_test.cc',
     dependencies: [test_dep, nybble_internal_dep],
     kwargs: test_build,
   ),
@@ -16,13 +19,14 @@ test(
   executable(
     'amx_test',
     'amx_test.cc',
+    'bf16_test.cc',
     cpp_args: [
       '-DNYBBLE_ISA=scalar::stand_in',
       '-DNYBBLE_ISA_LANES=4',
       '-DNYBBLE_ISA_HEADER="tests/backends/cpu/amx_stand_in.h"',
       '-ffp-contract=off',
     ],
-    dependencies: [test_dep, nybble_dep],
+    dependencies: [test_dep, nybble_internal_dep],
     kwargs: test_build,
   ),
   suite: 'cpu',
