@@ -41,11 +41,11 @@ class CudaVendor final : public gpu::RuntimeVendor<CudaApi> {
       get_context_(&own_context_);
       return launcher_.Open(description_.index, PassTable(), NYBBLE_HAS_SM_90A);
     }));
-    const gpu::MatrixKernels kernels = {
-        .tiles_of = [](Format format) { return TableOf(format).tiles; },
-        .passes = PassTable(),
-        .attention = AttentionTable(),
-        .hopper_arguments = HopperArgumentsOf};
+    gpu::MatrixKernels kernels = {.tiles_of = [](Format format) { return TableOf(format).tiles; },
+                                  .passes = PassTable(),
+                                  .attention = AttentionTable(),
+                                  .hopper_arguments = HopperArgumentsOf};
+    if (launcher_.chip().has_wgmma) AddHopperPrompts(kernels.attention);
     matrices_ = std::make_unique<gpu::MatrixProducts>(launcher_.chip(), kernels);
     return absl::OkStatus();
   }

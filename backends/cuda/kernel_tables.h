@@ -21,6 +21,7 @@ FormatTable TableFor();
 gpu::CommonKernels CommonTable();
 gpu::PassKernels PassTable();
 gpu::AttentionKernels AttentionTable();
+void AddHopperPrompts(gpu::AttentionKernels& kernels);
 
 }  // namespace nybble::cuda
 

@@ -93,12 +93,13 @@ endif
 kernel_units = {
   'attention': ['kernels/attention_table.cu', []],
   'common': ['kernels/common_table.cu', []],
+  'prompts': ['kernels/hopper_prompt_table.cu', []],
 }
 foreach format : gpu_formats
   kernel_units += {format: ['kernels/format_table.cu', ['-DNYBBLE_FORMAT=k' + format]]}
 endforeach
 cuda_kernel_objects = []
-cuda_format_objects = []
+cuda_wgmma_objects = []
 foreach name, unit : kernel_units
   sampled = name in sampled_formats or name not in gpu_formats ? sampled_gencodes : []
   compiled = custom_target(
@@ -109,7 +110,7 @@ foreach name, unit : kernel_units
     command: [compile_kernels, '@OUTPUT1@', nvcc_command, sampled, unit[1], kernel_files],
   )
   cuda_kernel_objects += compiled[0]
-  cuda_format_objects += name in gpu_formats ? compiled[0] : []
+  cuda_wgmma_objects += name in gpu_formats or name == 'prompts' ? compiled[0] : []
   cuda_kernel_reports += compiled[1]
 endforeach
 

@@ -8,6 +8,7 @@
 
 #include "backend/attention_call.h"
 #include "backend/sample_call.h"
+#include "backends/gpu/hopper_prompt_shape.h"
 #include "backends/gpu/kernel_arguments.h"
 #include "base/arithmetic.h"
 #include "nybble/tensor_view.h"
@@ -72,6 +73,11 @@ struct AttentionArguments : AttentionCall {
   // Or those blocks are a cluster, which merges its parts itself. `splits` is then a power of two.
   bool is_clustered = false;
 
+  // For Hopper's prompt kernel. Plain heads of q and y are whole vectors of f16, with a scale that
+  // is not negative.
+  int block_tokens = 0;
+  bool has_plain_heads = false;
+
   static constexpr int kSpanMultiple = 64;
   static constexpr int kLongSpan = 2048;
   constexpr int SpanOf(int keys) const {
@@ -122,6 +128,8 @@ struct AttentionKernels {
   Kernel<AttentionArguments> append, attend_spans, attend_wide_spans, merge_spans, check_range;
   std::array<ForHeadSize, kTensorHeadSizes.size()> tensor = {};  // Null without tensor cores.
   bool has_clusters = false;
+  // For caches of f16. Null without wgmma.
+  std::array<Kernel<AttentionArguments>, kHopperPromptShapes.size()> hopper_prompts = {};
 };
 
 }  // namespace nybble::gpu

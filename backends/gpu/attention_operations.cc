@@ -31,6 +31,7 @@ struct AttentionPlan {
   Kernel<AttentionArguments> prompt = nullptr;  // Either may be left out.
   Kernel<AttentionArguments> spans = nullptr;
   Kernel<RotatingArguments> rotating_spans = nullptr;  // What may stand in for `spans`.
+  Launch prompt_launch = {};
   std::int64_t span_blocks = 0;
   bool spans_loop = false;   // That kernel takes more jobs than it has blocks.
   std::int64_t sums_at = 0;  // In scratch, after the softmaxes.
@@ -71,6 +72,38 @@ void PlanSplits(int multiprocessors, bool has_clusters, AttentionPlan& plan) {
   plan.scratch_bytes = plan.sums_at + parts * arguments.stored_size() * SizeOf(DType::kF32);
 }
 
+// Which kernel it is does not depend on the batch.
+void PlanPrompts(const AttentionKernels& kernels, Kernel<AttentionArguments> general,
+                 int multiprocessors, AttentionPlan& plan) {
+  AttentionArguments& arguments = plan.arguments;
+  const auto runs_of = [&](int tokens) {
+    return CeilDiv(std::int64_t{arguments.batch.rows}, tokens) + arguments.batch.sequences - 1;
+  };
+  const int index = HopperPromptShape::IndexFor(arguments.head_size);
+  if (kernels.hopper_prompts[index] == nullptr || arguments.cache_type() != DType::kF16 ||
+      arguments.soft_cap != 0 || arguments.sharers > HopperPromptShape::kGroupRows) {
+    plan.prompt = general;
+    plan.prompt_launch = {.blocks = runs_of(kPromptTokens) * arguments.heads,
+                          .threads = kPromptThreads,
+                          .is_dependent = true};
+    return;
+  }
+  const HopperPromptShape& shape = kHopperPromptShapes[index];
+  // Work for one warpgroup in each block is better than idle multiprocessors.
+  const int fewest = HopperPromptShape::kGroupRows / arguments.sharers;
+  arguments.block_tokens = runs_of(fewest) * arguments.kv_heads <= multiprocessors
+                               ? fewest
+                               : shape.rows / arguments.sharers;
+  arguments.has_plain_heads = arguments.head_size == arguments.stored_size() &&
+                              IsLikeCache(arguments.q) && IsLikeCache(arguments.y) &&
+                              arguments.scale >= 0;
+  plan.prompt = kernels.hopper_prompts[index];
+  plan.prompt_launch = {.blocks = runs_of(arguments.block_tokens) * arguments.kv_heads,
+                        .threads = HopperPromptShape::kThreads,
+                        .shared_bytes = shape.SharedBytes(),
+                        .is_dependent = true};
+}
+
 // Prompts go to the prompt kernel and single tokens to a span kernel. With `batch_invariant`, one
 // kernel takes both, and splits nothing.
 AttentionPlan PlanAttention(const KernelLauncher& launcher, const AttentionCall& call) {
@@ -89,7 +122,8 @@ AttentionPlan PlanAttention(const KernelLauncher& launcher, const AttentionCall&
     tensor = call.cache_type() == DType::kU8 ? both.bytes : both.halves;
     if (*size == call.head_size) plan.rotating_spans = both.rotating_spans;
   }
-  if (batch.longest >= kMinPromptTokens || call.batch_invariant) plan.prompt = tensor.prompt;
+  if (batch.longest >= kMinPromptTokens || call.batch_invariant)
+    PlanPrompts(kernels, tensor.prompt, launcher.multiprocessors(), plan);
   if (plan.prompt != nullptr && (batch.sequences == 1 || call.batch_invariant)) return plan;
 
   arguments.takes_singles = plan.prompt != nullptr || batch.longest == 1;
@@ -107,11 +141,6 @@ AttentionPlan PlanAttention(const KernelLauncher& launcher, const AttentionCall&
                       IsWholeVectors(call.y);
   if (!call.batch_invariant) PlanSplits(launcher.multiprocessors(), kernels.has_clusters, plan);
   return plan;
-}
-
-std::int64_t PromptBlocks(const AttentionCall& call) {
-  const RaggedBatch& batch = call.batch;
-  return (CeilDiv(std::int64_t{batch.rows}, kPromptTokens) + batch.sequences - 1) * call.heads;
 }
 
 // A group of lanes for every 8 values of the spans' results.
@@ -202,7 +231,7 @@ absl::StatusOr<std::int64_t> AttentionScratchBytes(const KernelLauncher& launche
   }
   const AttentionPlan plan = PlanAttention(launcher, call);
   const std::int64_t threads =
-      std::max({plan.prompt != nullptr ? PromptBlocks(call) * kPromptThreads : 0,
+      std::max({plan.prompt != nullptr ? plan.prompt_launch.blocks * plan.prompt_launch.threads : 0,
                 plan.spans_loop ? 0 : plan.span_blocks * kSpanThreads,
                 plan.arguments.splits > 1 ? MergeThreads(plan.arguments) : 0});
   if (threads > kMaxGridThreads) return refuse();
@@ -227,7 +256,7 @@ absl::Status RunAttention(KernelLauncher& launcher, const AttentionCall& call,
   }
   if (plan.prompt != nullptr) {
     NYBBLE_RETURN_IF_ERROR(
-        launch(plan.prompt, PromptBlocks(call), kPromptThreads, /*loops=*/false));
+        LaunchWhole(launcher, {plan.prompt, arguments}, plan.prompt_launch, target.stream));
   }
   if (plan.spans != nullptr) {
     NYBBLE_RETURN_IF_ERROR(LaunchSpans(launcher, plan, {plan.spans, arguments}, 0, target.stream));

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 #include <random>
+#include <tuple>
 #include <vector>
 
 #include "tests/conformance/operation_checks.h"
@@ -35,6 +36,12 @@ void CheckEachKind(Harness& harness, PagedCase test) {
     test.sequences = batch;
     CheckPaged(harness, test);
   }
+}
+
+// So many sequences with no tokens make a batch that fills a GPU, whose blocks then take more rows.
+Batch AmongMany(Batch batch) {
+  batch.resize(batch.size() + 150, {0, 0});
+  return batch;
 }
 
 CONFORMANCE_TEST(PagedAttention, AnyHeadSizeInAnyCache) {
@@ -88,6 +95,38 @@ CONFORMANCE_TEST(PagedAttention, AroundTheEdgesOfWindows) {
   }
 }
 
+// A GPU's block takes 64 or 128 queries, and keys in tiles. The longest go round its ring of them.
+CONFORMANCE_TEST(PagedAttention, AroundTheEdgesOfAPromptsTiles) {
+  if (harness.backend().Describe().arithmetic != Arithmetic::kF16 || !harness.target().large_cases)
+    GTEST_SKIP() << "these are the edges of a GPU's kernels, and need its speed";
+  for (const auto& [size, keys] : {std::pair{64, 128}, {128, 128}, {256, 64}, {512, 32}}) {
+    for (const int sharers : {1, 3, 8}) {
+      Batch batch = {{7 * keys + 5, 17}};
+      for (const int beyond : {-1, 0, 1}) {
+        batch.push_back({keys + beyond - 16, 16});
+        batch.push_back({keys + beyond, 64 / sharers + beyond});
+        batch.push_back({0, 128 / sharers + beyond});
+      }
+      PagedCase test = {.heads = 2 * sharers, .kv_heads = 2, .head_size = size};
+      if (sharers == 1) test.y = {};
+      for (const Batch& each : {batch, AmongMany(batch)}) {
+        test.sequences = each;
+        test.window = 0;
+        test.causal = true;
+        test.sinks = false;
+        CheckPaged(harness, test);
+        test.window = keys + sharers - 2;
+        test.causal = sharers != 3;
+        test.sinks = true;
+        CheckPaged(harness, test);
+      }
+    }
+  }
+  CheckPaged(harness, {.sequences = AmongMany({{300, 70}}), .scale = -1});
+  for (const int sharers : {64, 65})
+    CheckPaged(harness, {.sequences = {{9, 17}}, .heads = sharers});
+}
+
 CONFORMANCE_TEST(PagedAttention, EachOptionAndAllTogether) {
   CheckEachKind(harness, {.causal = false, .y = {}});
   CheckEachKind(harness, {.soft_cap = 1.5, .scale = 1, .y = {}});
@@ -102,6 +141,12 @@ CONFORMANCE_TEST(PagedAttention, EachOptionAndAllTogether) {
                             .spare_rows = 2,
                             .y = {}});
   }
+}
+
+// One key takes all the weight, though f32 can hardly tell its score from the next number.
+CONFORMANCE_TEST(PagedAttention, HugeScores) {
+  for (const float scale : {3e5F, 1e7F, 3e12F, -7e20F})
+    CheckPaged(harness, {.sequences = {{250, 17}}, .sinks = true, .scale = scale});
 }
 
 // With a score of 0 and a sink of ln 3, the one value has a quarter of the weight.
@@ -188,10 +233,12 @@ CONFORMANCE_TEST(PagedAttention, EveryTypeAndLayout) {
 }
 
 CONFORMANCE_TEST(PagedAttention, WithBatchInvarianceATokenKeepsItsBits) {
-  for (const DType cache : kCacheTypes) {
-    const int window = cache == DType::kU8 ? 100 : 0;
-    PagedCall call(harness, {.sequences = {{5, 3}, {120, 70}, {9, 1}},
-                             .head_size = 32,
+  for (const auto& [cache, size, window] : {std::tuple{DType::kF16, 32, 0},
+                                            {DType::kBF16, 32, 0},
+                                            {DType::kU8, 32, 100},
+                                            {DType::kF16, 264, 40}}) {
+    PagedCall call(harness, {.sequences = AmongMany({{5, 3}, {120, 70}, {9, 1}}),
+                             .head_size = size,
                              .cache = cache,
                              .window = window,
                              .sinks = true,
@@ -201,10 +248,10 @@ CONFORMANCE_TEST(PagedAttention, WithBatchInvarianceATokenKeepsItsBits) {
     call.ExpectResults();
     const std::vector<float> all = call.Results();
     for (const auto& [end, tokens] : {std::pair{70, 1}, {9, 1}, {12, 5}, {66, 33}}) {
-      constexpr std::size_t kColumns = 64;
+      const std::size_t columns = std::size_t{2} * size;
       EXPECT_TRUE(
           SameValues(call.AttendAgain(1, end, tokens),
-                     std::span(all).subspan((3 + end - tokens) * kColumns, tokens * kColumns)))
+                     std::span(all).subspan((3 + end - tokens) * columns, tokens * columns)))
           << tokens << " tokens up to " << end << " in " << DTypeName(cache);
     }
   }
@@ -261,6 +308,18 @@ CONFORMANCE_TEST(Racecheck, PagedAttention) {
                          .cache = cache,
                          .window = 100,
                          .sinks = true,
+                         .q = {DType::kF16, kExact},
+                         .table = kExact,
+                         .pool = kExact});
+  }
+}
+
+// Each goes round the ring of Hopper's kernel, with both warpgroups at work.
+CONFORMANCE_TEST(Racecheck, LongPrompts) {
+  for (const auto& [size, earlier] : {std::pair{8, 400}, {72, 400}, {136, 140}, {264, 70}}) {
+    CheckPaged(harness, {.sequences = AmongMany({{earlier, 17}}),
+                         .heads = 4,
+                         .head_size = size,
                          .q = {DType::kF16, kExact},
                          .table = kExact,
                          .pool = kExact});

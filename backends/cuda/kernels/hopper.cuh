@@ -20,6 +20,7 @@
 
 #include "backends/cuda/kernels/cuda_policy.cuh"
 #include "backends/cuda/kernels/hopper_ptx.cuh"
+#include "backends/cuda/kernels/hopper_ring.cuh"
 #include "backends/cuda/kernels/wgmma.cuh"
 #include "backends/gpu/matrix/kernels/tile_sums.cuh"
 #include "backends/gpu/matrix/tiles.h"
@@ -54,40 +55,6 @@ NYBBLE_DEVICE gpu::Octet PassOf(const float* sums, int pass) {
   for (int i = 0; i < gpu::kSumsPerPass; ++i) octet.values[i] = sums[pass * gpu::kSumsPerPass + i];
   return octet;
 }
-
-// One thread's place in a ring of stages, each of which has a barrier for full and one for empty.
-class Ring {
- public:
-  static constexpr int kBarrierBytes = 2 * 8 * gpu::HopperMemory::kMaxStages;
-
-  NYBBLE_DEVICE Ring(std::uint32_t barriers, int stages) : barriers_(barriers), stages_(stages) {}
-
-  NYBBLE_DEVICE void Initialize(int stage, int consumers) const {
-    InitializeBarrier(barriers_ + 16 * stage, 1);
-    InitializeBarrier(barriers_ + 16 * stage + 8, consumers);
-  }
-
-  NYBBLE_DEVICE int stage() const { return stage_; }
-  NYBBLE_DEVICE bool IsOnOddLap() const { return parity_ != 0; }
-  NYBBLE_DEVICE std::uint32_t full() const { return barriers_ + 16 * stage_; }
-  NYBBLE_DEVICE std::uint32_t empty() const { return full() + 8; }
-  NYBBLE_DEVICE void WaitUntilFull() const { WaitForPhase(full(), parity_); }
-  // Passes at once on the first lap.
-  NYBBLE_DEVICE void WaitUntilEmpty() const { WaitForPhase(empty(), parity_ ^ 1); }
-
-  NYBBLE_DEVICE void Advance() {
-    if (++stage_ == stages_) {
-      stage_ = 0;
-      parity_ ^= 1;
-    }
-  }
-
- private:
-  const std::uint32_t barriers_;
-  const int stages_;
-  int stage_ = 0;
-  int parity_ = 0;
-};
 
 template <typename Tiles, int kIndex>
 class HopperWarp {

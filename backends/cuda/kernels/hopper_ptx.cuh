@@ -22,6 +22,14 @@ NYBBLE_DEVICE void SyncPair(int barrier) {
   asm volatile("bar.sync %0, 64;" ::"r"(barrier) : "memory");
 }
 
+// The same for two warpgroups. One that only signals does not wait.
+NYBBLE_DEVICE void SyncGroups(int barrier) {
+  asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory");
+}
+NYBBLE_DEVICE void SignalGroup(int barrier) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(barrier) : "memory");
+}
+
 NYBBLE_DEVICE void InitializeBarrier(std::uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -32,6 +40,10 @@ NYBBLE_DEVICE void FenceForCopyEngine() {
 
 NYBBLE_DEVICE void Arrive(std::uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+// Arrives later, once this thread's `cp.async` copies have.
+NYBBLE_DEVICE void ArriveAfterCopies(std::uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 // The barrier may be in another block of the cluster.
 NYBBLE_DEVICE void ArriveAnywhere(std::uint32_t barrier) {

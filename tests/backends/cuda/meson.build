@@ -16,7 +16,7 @@ if cuda_plugin != {}
     test(
       'cuda-kernel-operands',
       find_program('python3'),
-      args: [files('check_operands.py'), cuda_format_objects],
+      args: [files('check_operands.py'), cuda_wgmma_objects],
       suite: 'gpu',
       timeout: 600,
     )

@@ -19,6 +19,15 @@
 
 namespace nybble::gpu {
 
+// Those that any of some tokens see. The last of the rows stands in for any token after it.
+NYBBLE_DEVICE KeyRange KeysOfTokens(const AttentionArguments& arguments, const SequenceRows& rows,
+                                    int first, int count) {
+  const auto seen_by = [&](int token) {
+    return arguments.KeysSeenFrom(rows.start + min(token, rows.count - 1), rows.length());
+  };
+  return {seen_by(first).first, seen_by(first + count - 1).last};
+}
+
 template <typename Math, int kHeadSize, bool kHasBytes>
 class PromptBlock {
   // In a tile, as registers allow. Without copying ahead, several blocks must fit in 64 KiB.
@@ -82,13 +91,8 @@ class PromptBlock {
  private:
   using Pages = int[kKeys / kKeyGroup];
 
-  // Those that any of some of the block's tokens see. The last token stands in for any after it.
   NYBBLE_DEVICE KeyRange KeysOf(int first, int count) const {
-    const auto seen_by = [&](int token) {
-      const int position = rows_.start + min(token, rows_.count - 1);
-      return arguments_.KeysSeenFrom(position, rows_.length());
-    };
-    return {seen_by(first).first, seen_by(first + count - 1).last};
+    return KeysOfTokens(arguments_, rows_, first, count);
   }
 
   NYBBLE_DEVICE void LookUp(int first, Pages& pages) const {
@@ -284,8 +288,32 @@ class PromptBlock {
   typename Math::Sums sums_[kOctets / 2] = {};
 };
 
-// A sequence's runs of tokens are numbered from offset / 64 + sequence, which needs no sum over the
-// sequences, and leaves some numbers unused. The last, which have the most keys, come first.
+// One block's job: a run of a sequence's tokens, and a head.
+struct PromptJob {
+  SequenceRows rows;  // The sequence's, from the run's first on. Without any, there is no job.
+  int head;
+
+  // A sequence's runs are numbered from offset / tokens + sequence, which needs no sum over the
+  // sequences, and leaves some numbers unused. The last, which have the most keys, come first.
+  static NYBBLE_DEVICE PromptJob Own(const AttentionArguments& arguments, int tokens, int heads) {
+    const unsigned job = gridDim.x - 1 - blockIdx.x;
+    const auto run = static_cast<int>(job / heads);
+    const auto first_run = [&](int sequence, int offset) { return offset / tokens + sequence; };
+    SequenceRows rows = arguments.batch.RowsOf(arguments.batch.LastWhere(
+        [&](int sequence, int offset) { return first_run(sequence, offset) <= run; }));
+    const int own_run = run - first_run(rows.sequence, rows.first);
+    if (rows.count <= (arguments.takes_singles ? 1 : 0) || own_run < 0 ||
+        own_run >= CeilDiv(rows.count, tokens)) {
+      return {};
+    }
+    const int earlier = own_run * tokens;
+    rows.first += earlier;
+    rows.start += earlier;
+    rows.count -= earlier;
+    return {rows, static_cast<int>(job % heads)};
+  }
+};
+
 template <typename Math, int kHeadSize, bool kHasBytes>
 __global__ void __launch_bounds__(kPromptThreads, Math::kUnit.copies_ahead ? 2 : 1)
     AttendPrompt(const AttentionArguments arguments) {
@@ -294,23 +322,8 @@ __global__ void __launch_bounds__(kPromptThreads, Math::kUnit.copies_ahead ? 2 :
     __shared__ typename Block::Shared shared;
     Math::FollowPrevious();
     ReportBadSequences(arguments);
-    const unsigned job = gridDim.x - 1 - blockIdx.x;
-    const auto run = static_cast<int>(job / arguments.heads);
-    const auto first_run = [](int sequence, int offset) {
-      return offset / kPromptTokens + sequence;
-    };
-    SequenceRows rows = arguments.batch.RowsOf(arguments.batch.LastWhere(
-        [&](int sequence, int offset) { return first_run(sequence, offset) <= run; }));
-    const int own_run = run - first_run(rows.sequence, rows.first);
-    if (rows.count <= (arguments.takes_singles ? 1 : 0) || own_run < 0 ||
-        own_run >= CeilDiv(rows.count, kPromptTokens)) {
-      return;
-    }
-    const int earlier = own_run * kPromptTokens;
-    rows.first += earlier;
-    rows.start += earlier;
-    rows.count -= earlier;
-    Block(arguments, shared, static_cast<int>(job % arguments.heads), rows).Run();
+    const PromptJob job = PromptJob::Own(arguments, kPromptTokens, arguments.heads);
+    if (job.rows.count > 0) Block(arguments, shared, job.head, job.rows).Run();
   }
 }
 
