@@ -70,11 +70,15 @@ class RecurrentCall {
     }
   }
 
+  // Of y and of the states.
+  std::pair<std::vector<std::byte>, std::vector<std::byte>> Bits() {
+    Must(harness_.stream().Run(op_));
+    return {y_.ReadBytes(), states_.ReadBytes()};
+  }
+
   // It is one sequence, in place. Ever longer pieces must give the bits of the whole.
   void CheckPiecesRepeatTheBits() {
-    Must(harness_.stream().Run(op_));
-    const std::vector<std::byte> y = y_.ReadBytes();
-    const std::vector<std::byte> states = states_.ReadBytes();
+    const auto [y, states] = Bits();
     y_.Restore();
     states_.Restore();
     for (std::int32_t first = 0, count = 1; first < batch_.rows; first += count++) {
@@ -209,6 +213,8 @@ CONFORMANCE_TEST(CausalConvolution, AnyShapeTypeAndLayout) {
   ConvolutionCall(harness, MixedSequences(2), 9, 4, {}, {}, Activation::kRelu).Check();
   ForEachInAndOut([&](const Storage& in, const Storage& out) {
     ConvolutionCall(harness, MixedSequences(5), 19, 4, in, out).Check();
+    // A GPU takes a longer batch of whole vectors in runs of tokens.
+    ConvolutionCall(harness, MixedSequences(25), 24, 4, in, out).Check();
   });
 }
 
@@ -221,13 +227,13 @@ CONFORMANCE_TEST(GatedDeltaRule, AnyHeads) {
 }
 
 CONFORMANCE_TEST(GatedDeltaRule, AnyLength) {
-  for (const int tokens : {1, 31, 32, 33, 200})
+  for (const int tokens : {1, 15, 16, 17, 32, 33, 200})
     DeltaCall(harness, MixedSequences(tokens), {1, 1, 64}).Check();
 }
 
 CONFORMANCE_TEST(GatedDeltaRule, AnyTypeAndLayout) {
   ForEachInAndOut([&](const Storage& in, const Storage& out) {
-    DeltaCall(harness, {{0, 3}, {1}, {2}}, {}, in, out).Check();
+    for (const int rows : {3, 18}) DeltaCall(harness, {{0, rows}, {1}, {2}}, {}, in, out).Check();
   });
 }
 
@@ -240,20 +246,37 @@ CONFORMANCE_TEST(GatedDeltaRule, SaturatedGates) {
 
 CONFORMANCE_TEST(Racecheck, Recurrences) {
   const Storage exact = {DType::kF32, kExact};
-  ConvolutionCall(harness, MixedSequences(9), 40, 4, exact, exact).Check();
-  DeltaCall(harness, MixedSequences(35), {1, 1, 40}, exact, exact).Check();
+  ConvolutionCall(harness, MixedSequences(29), 40, 4, exact, exact).Check();
+  for (const int tokens : {3, 35})
+    DeltaCall(harness, MixedSequences(tokens), {1, 1, 40}, exact, exact).Check();
 }
 
 CONFORMANCE_TEST(CausalConvolution, PiecesGiveTheSameBits) {
-  ConvolutionCall(harness, {{0, 40}, {3}, {3}}, 33).CheckPiecesRepeatTheBits();
+  for (const int columns : {33, 40})
+    ConvolutionCall(harness, {{0, 40}, {3}, {3}}, columns).CheckPiecesRepeatTheBits();
 }
 
 CONFORMANCE_TEST(GatedDeltaRule, PiecesGiveTheSameBits) {
   DeltaCall(harness, {{0, 40}, {3}, {3}}, {1, 2, 24}).CheckPiecesRepeatTheBits();
 }
 
+// A GPU chooses its kernels by the batch's rows for each sequence.
+CONFORMANCE_TEST(GatedDeltaRule, EmptySequencesChangeNoBits) {
+  const Recurrences alone = {{0, 40}, {3}, {3}};
+  Recurrences crowd = alone;
+  crowd.offsets.resize(21, 40);
+  crowd.sources.resize(20);
+  crowd.destinations.resize(20);
+  EXPECT_TRUE(DeltaCall(harness, alone, {1, 2, 72}).Bits() ==
+              DeltaCall(harness, crowd, {1, 2, 72}).Bits());
+  EXPECT_TRUE(ConvolutionCall(harness, alone, 40).Bits() ==
+              ConvolutionCall(harness, crowd, 40).Bits());
+}
+
 CONFORMANCE_TEST(CausalConvolution, SkipsAndReportsASequenceOutOfRange) {
   for (const Recurrences& batch : SpoiledSequences()) ConvolutionCall(harness, batch, 5).Check({1});
+  ConvolutionCall(harness, {{0, 30, 41}, {0, 1}, {0, 1}, 40}, 8).Check({1});
+  ConvolutionCall(harness, {{0, 30, 40}, {0, 1}, {0, kStateCount}}, 8).Check({1});
 }
 
 CONFORMANCE_TEST(GatedDeltaRule, SkipsAndReportsASequenceOutOfRange) {

@@ -15,6 +15,10 @@ namespace nybble::cuda {
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 struct CudaMath : gpu::PortableMath<CudaMath> {
+#if __CUDA_ARCH__ >= 800
+  static constexpr bool kSharesMoreThan64KiB = true;
+#endif
+
   static NYBBLE_DEVICE __half2 Halves(std::uint32_t word) {
     return reinterpret_cast<__half2&>(word);
   }

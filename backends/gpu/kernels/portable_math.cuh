@@ -26,6 +26,8 @@ namespace nybble::gpu {
 
 template <typename Math>
 struct PortableMath {
+  static constexpr bool kSharesMoreThan64KiB = false;  // Among a multiprocessor's blocks.
+
   static NYBBLE_DEVICE std::uint32_t RoundToBF16s(float low, float high) {
     return FloatToBF16(low) | std::uint32_t{FloatToBF16(high)} << 16;
   }

@@ -6,14 +6,13 @@
 #include <cstdint>
 
 #include "backends/gpu/kernels/cooperation.cuh"
+#include "backends/gpu/kernels/delta_rule.cuh"
 #include "backends/gpu/kernels/elements.cuh"
 #include "backends/gpu/kernels/epilogue.cuh"
 #include "backends/gpu/recurrent_arguments.h"
 #include "base/arithmetic.h"
 
 namespace nybble::gpu {
-
-NYBBLE_DEVICE float Logistic(float x) { return 1 / (1 + expf(-x)); }
 
 template <typename Math>
 NYBBLE_DEVICE void StoreElement(const TensorView& view, std::int64_t row, std::int64_t column,
@@ -24,13 +23,29 @@ NYBBLE_DEVICE void StoreElement(const TensorView& view, std::int64_t row, std::i
 template <typename Math>
 __global__ void __launch_bounds__(kBlockThreads) GateBySigmoid(const SigmoidGate op) {
   Math::FollowPrevious();
-  ForEachIndex(op.y.rows * op.y.columns, [&](std::int64_t index) {
-    const std::int64_t row = index / op.y.columns;
-    const std::int64_t column = index - row * op.y.columns;
-    const float gate = LoadElement<Math>(op.gate, row, column);
-    const float x = LoadElement<Math>(op.x, row, column);
-    const float earlier = op.accumulate ? LoadElement<Math>(op.y, row, column) : -0.0F;
-    StoreElement<Math>(op.y, row, column, earlier + Logistic(gate) * x);
+  ForEachOctet(op.y, [&](std::int64_t row, std::int64_t column) {
+    const OctetLoad<Math> x(op.x, row, column);
+    Octet gated;
+    if (op.gate.column_stride == 0) {
+      const float share = Logistic<Math>(LoadElement<Math>(op.gate, row, 0));
+      gated = x.Get();
+      ScaleEach(gated, share);
+    } else {
+      gated = LoadOctet<Math>(op.gate, row, column);
+      NYBBLE_UNROLL
+      for (float& gate : gated.values) gate = Logistic<Math>(gate);
+      MultiplyEach(gated, x.Get());
+    }
+    if (op.accumulate) AddEach(gated, LoadOctet<Math>(op.y, row, column));
+    StoreOctet<Math>(op.y, row, column, gated);
+  });
+}
+
+template <typename Recurrence>
+NYBBLE_DEVICE void ReportBadSequences(const RecurrentArguments<Recurrence>& arguments) {
+  ForEachIndex(arguments.batch.sequences, [&](std::int64_t sequence) {
+    if (arguments.batch.RowsOf(static_cast<int>(sequence)).count == RecurrentRows::kOutOfRange)
+      arguments.faults->bad_id = 1;
   });
 }
 
@@ -69,193 +84,102 @@ __global__ void __launch_bounds__(kBlockThreads)
     for (int place = 0; own == 0 && place < kept; ++place)
       *in_state(rows.destination, place) = input(rows.count - kept + place);
   });
-  ForEachIndex(batch.sequences, [&](std::int64_t sequence) {
-    if (batch.RowsOf(static_cast<int>(sequence)).count == RecurrentRows::kOutOfRange)
-      arguments.faults->bad_id = 1;
-  });
+  ReportBadSequences(arguments);
 }
 
-// Neighbours in a row of a state, or in q or k, which one instruction moves.
-struct alignas(16) Quartet {
-  static constexpr int kSize = 4;
-  float values[kSize];
-};
-
-// A run of one head's tokens in shared memory. q and k are scaled, and padded with zeros.
-struct DeltaTile {
-  static constexpr int kTokens = 32;
-  static constexpr int kQuartets = GatedDeltaRule::kMaxHeadSize / Quartet::kSize;
-  static_assert(kQuartets == kLanes && kBlockStateRows == kLanes && kTokens <= kBlockThreads);
-
-  Quartet q[kTokens][kQuartets];
-  Quartet k[kTokens][kQuartets];
-  float v[kTokens][kBlockStateRows];  // The block's parts of these two.
-  float y[kTokens][kBlockStateRows];
-  float decays[kTokens];
-  float strengths[kTokens];
-};
-
-// The rows of one head's state that a block has, from `first_value` on.
-struct DeltaPart {
-  std::int64_t head;
-  std::int64_t key_column;
-  int first_value;
-};
-
-// A group of lanes takes a token at a time.
+// The tokens from `first` on, at 8 columns. Only the first run reads the state, and it replaces it.
 template <typename Math>
-NYBBLE_DEVICE void LoadDeltaTile(const GatedDeltaRule& op, const DeltaPart& part, int first_row,
-                                 int count, DeltaTile& tile) {
-  const auto thread = static_cast<int>(threadIdx.x);
-  const int lane = thread % kLanes;
-  const int size = op.head_size;
-  const auto load = [&](const TensorView& view, int row) {
-    Quartet quartet = {};
-    if (lane * Quartet::kSize >= size) return quartet;
-    NYBBLE_UNROLL
-    for (int i = 0; i < Quartet::kSize; ++i)
-      quartet.values[i] =
-          LoadElement<Math>(view, row, part.key_column + (lane * Quartet::kSize + i));
-    return quartet;
+NYBBLE_DEVICE void ConvolveRun(const CausalConvolution& op, const RecurrentRows& rows, int first,
+                               int column) {
+  constexpr int kKept = kUsualTaps - 1;
+  static_assert(kConvolvedRun >= kKept);
+  const auto in_state = [&](int state, int place) {
+    return VectorAddress(op.states, state, place * static_cast<int>(op.y.columns) + column);
   };
-  const auto at_length = [&](Quartet quartet, float length) {
-    float squares = 0;
-    NYBBLE_UNROLL
-    for (const float value : quartet.values) squares = fmaf(value, value, squares);
-    const float scale = length * rsqrtf(Math::SumAmongLanes(squares) + op.epsilon);
-    NYBBLE_UNROLL
-    for (float& value : quartet.values) value *= scale;
-    return quartet;
+  const auto type_of = [&](int token) { return token >= 0 ? op.x.dtype : DType::kF32; };
+  const auto load = [&](int token) {
+    StoredOctet stored = {};
+    if (token < rows.count && (token >= 0 || rows.source != kZeroState)) {
+      stored.Load(token >= 0 ? VectorAddress(op.x, rows.first + token, column)
+                             : in_state(rows.source, kKept + token),
+                  type_of(token));
+    }
+    return stored;
   };
-  // The last threads do this, since a short tile gives them nothing else.
-  if (const int token = kBlockThreads - 1 - thread; token < count) {
-    const float a = LoadElement<Math>(op.a, first_row + token, part.head) +
-                    LoadElement<Math>(op.a_bias, 0, part.head);
-    const float b = LoadElement<Math>(op.b, first_row + token, part.head);
-    const float rate = LoadElement<Math>(op.rates, 0, part.head);
-    tile.decays[token] = expf(rate * (fmaxf(a, 0) + log1pf(expf(-fabsf(a)))));
-    tile.strengths[token] = Logistic(b);
+  StoredOctet inputs[kKept + kConvolvedRun];
+  StoredOctet last[kKept] = {};
+  StoredOctet weights[kUsualTaps] = {};
+  NYBBLE_UNROLL
+  for (int i = 0; i < kKept + kConvolvedRun; ++i) inputs[i] = load(first - kKept + i);
+  NYBBLE_UNROLL
+  for (int tap = 0; tap < kUsualTaps; ++tap)
+    weights[tap].Load(VectorAddress(op.weights, tap, column), op.weights.dtype);
+  Octet widened[kUsualTaps];
+  NYBBLE_UNROLL
+  for (int tap = 0; tap < kUsualTaps; ++tap)
+    widened[tap] = Widen<Math>(weights[tap], op.weights.dtype);
+  Octet sums[kConvolvedRun] = {};
+  NYBBLE_UNROLL
+  for (int i = 0; i < kKept + kConvolvedRun; ++i) {
+    const Octet input = Widen<Math>(inputs[i], type_of(first - kKept + i));
+    NYBBLE_UNROLL
+    for (int tap = 0; tap < kUsualTaps; ++tap) {
+      if (i < tap || i - tap >= kConvolvedRun) continue;
+      const Octet& weight = widened[tap];
+      NYBBLE_UNROLL
+      for (int j = 0; j < Octet::kSize; ++j)
+        sums[i - tap].values[j] = fmaf(weight.values[j], input.values[j], sums[i - tap].values[j]);
+    }
   }
-  NYBBLE_ROLLED
-  for (int token = thread / kLanes; token < count; token += kBlockThreads / kLanes) {
-    const int row = first_row + token;
-    const int value = part.first_value + lane;
-    const Quartet q = load(op.q, row);
-    const Quartet k = load(op.k, row);
-    tile.v[token][lane] = value < size ? LoadElement<Math>(op.v, row, part.head * size + value) : 0;
-    tile.q[token][lane] = at_length(q, rsqrtf(static_cast<float>(size)));
-    tile.k[token][lane] = at_length(k, 1);
+  NYBBLE_UNROLL
+  for (int place = 0; place < kKept; ++place) {
+    if (first == 0) last[place] = load(rows.count - kKept + place);
+  }
+  NYBBLE_UNROLL
+  for (int i = 0; i < kConvolvedRun; ++i) {
+    if (first + i >= rows.count) break;
+    ActivateEach<Math>(op.activation, sums[i]);
+    StoreVectors<Math>(VectorAddress(op.y, rows.first + first + i, column), op.y.dtype, sums[i]);
+  }
+  NYBBLE_UNROLL
+  for (int place = 0; place < kKept && first == 0; ++place) {
+    StoreVectors<Math>(in_state(rows.destination, place), DType::kF32,
+                       Widen<Math>(last[place], type_of(rows.count - kKept + place)));
   }
 }
 
-// A thread's part of one row of a state: every `kStateRowLanes`th quartet.
+// The same bits, for the usual taps and whole vectors. A sequence's runs are numbered from
+// offset / run + sequence, which needs no sum over the sequences, and leaves some numbers unused.
 template <typename Math>
-class HeldState {
- public:
-  // Calls `visit(quartet, its column)` for those that a head of that size has.
-  template <typename Visit>
-  NYBBLE_DEVICE void ForEach(int size, const Visit& visit) {
-    NYBBLE_UNROLL
-    for (int i = 0; i < kHeld; ++i) {
-      if (Place(i) * Quartet::kSize < size) visit(held_[i], Place(i) * Quartet::kSize);
-    }
-  }
-
-  // Takes one token in, and returns the row's element of y.
-  NYBBLE_DEVICE float Step(const DeltaTile& tile, int token, float v) {
-    const float decay = tile.decays[token];
-    const float change = tile.strengths[token] * fmaf(-decay, Dot(tile.k[token]), v);
-    NYBBLE_UNROLL
-    for (int i = 0; i < kHeld; ++i) {
-      const Quartet k = tile.k[token][Place(i)];
-      NYBBLE_UNROLL
-      for (int j = 0; j < Quartet::kSize; ++j)
-        held_[i].values[j] = fmaf(change, k.values[j], decay * held_[i].values[j]);
-    }
-    return Dot(tile.q[token]);
-  }
-
- private:
-  static constexpr int kHeld = DeltaTile::kQuartets / kStateRowLanes;
-
-  static NYBBLE_DEVICE int Place(int i) {
-    return i * kStateRowLanes + static_cast<int>(threadIdx.x) % kStateRowLanes;
-  }
-
-  NYBBLE_DEVICE float Dot(const Quartet* other) const {
-    float sums[Quartet::kSize] = {};
-    NYBBLE_UNROLL
-    for (int i = 0; i < kHeld; ++i) {
-      const Quartet factors = other[Place(i)];
-      NYBBLE_UNROLL
-      for (int j = 0; j < Quartet::kSize; ++j)
-        sums[j] = fmaf(held_[i].values[j], factors.values[j], sums[j]);
-    }
-    return Math::SumAmongLanes((sums[0] + sums[1]) + (sums[2] + sums[3]), kStateRowLanes);
-  }
-
-  Quartet held_[kHeld] = {};
-};
-
-// The rows of a state do not depend on each other. A block holds 32 of one head's in registers, and
-// takes them through all of one sequence's tokens, a tile at a time.
-template <typename Math>
-__global__ void __launch_bounds__(kBlockThreads)
-    ApplyDeltaRule(const RecurrentArguments<GatedDeltaRule> arguments) {
-  __shared__ DeltaTile tile;
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    ConvolveRuns(const RecurrentArguments<CausalConvolution> arguments) {
   Math::FollowPrevious();
-  const GatedDeltaRule& op = arguments.op;
-  const int size = op.head_size;
-  const auto thread = static_cast<int>(threadIdx.x);
-  const int own = thread / kStateRowLanes;
-  const auto head_parts = static_cast<int>(CeilDiv(size, kBlockStateRows));
-  const std::int64_t parts = op.value_heads() * head_parts;
-  NYBBLE_ROLLED
-  for (std::int64_t index = blockIdx.x; index < arguments.batch.sequences * parts;
-       index += gridDim.x) {
-    const RecurrentRows rows = arguments.batch.RowsOf(static_cast<int>(index / parts));
-    if (rows.count == RecurrentRows::kOutOfRange) arguments.faults->bad_id = 1;
-    if (rows.count <= 0) continue;
-    const auto within = static_cast<int>(index % parts);
-    const int head = within / head_parts;
-    const DeltaPart part = {head, op.KeyHeadOf(head) * size, within % head_parts * kBlockStateRows};
-    const int held_size = part.first_value + own < size ? size : 0;
-    const auto in_state = [&](int state, int column) {
-      return reinterpret_cast<Quartet*>(
-          static_cast<float*>(op.states.data) + state * op.states.row_stride +
-          (part.head * size + part.first_value + own) * size + column);
-    };
-    HeldState<Math> state;
-    state.ForEach(rows.source == kZeroState ? 0 : held_size,
-                  [&](Quartet& held, int column) { held = *in_state(rows.source, column); });
-    NYBBLE_ROLLED
-    for (int left = rows.count; left > 0; left -= DeltaTile::kTokens) {
-      const int first_row = rows.first + (rows.count - left);
-      const int count = left < DeltaTile::kTokens ? left : DeltaTile::kTokens;
-      LoadDeltaTile<Math>(op, part, first_row, count, tile);
-      __syncthreads();
-      for (int token = 0; token < count; ++token) {
-        const float y = state.Step(tile, token, tile.v[token][own]);
-        if (thread % kStateRowLanes == 0) tile.y[token][own] = y;
-      }
-      __syncthreads();
-      const int value = part.first_value + thread % kLanes;
-      for (int token = thread / kLanes; token < count && value < size;
-           token += kBlockThreads / kLanes) {
-        StoreElement<Math>(op.y, first_row + token, part.head * size + value,
-                           tile.y[token][thread % kLanes]);
-      }
-    }
-    state.ForEach(held_size, [&](const Quartet& held, int column) {
-      *in_state(rows.destination, column) = held;
-    });
-  }
+  const RecurrentBatch& batch = arguments.batch;
+  const RaggedBatch ragged = {.offsets = batch.offsets, .sequences = batch.sequences};
+  const std::int64_t octets = arguments.op.y.columns / Octet::kSize;
+  const auto first_run = [](int sequence, int offset) {
+    return std::int64_t{offset / kConvolvedRun} + sequence;
+  };
+  ForEachIndex(ConvolvedRuns(batch) * octets, [&](std::int64_t index) {
+    const std::int64_t run = index / octets;
+    const int sequence =
+        ragged.LastWhere([&](int each, int offset) { return first_run(each, offset) <= run; });
+    const RecurrentRows rows = batch.RowsOf(sequence);
+    const std::int64_t first = (run - first_run(sequence, rows.first)) * kConvolvedRun;
+    if (first < 0 || first >= rows.count) return;
+    ConvolveRun<Math>(arguments.op, rows, static_cast<int>(first),
+                      static_cast<int>(index - run * octets) * Octet::kSize);
+  });
+  ReportBadSequences(arguments);
 }
 
 template <typename Math>
 RecurrentKernels MakeRecurrentKernels() {
   return {.convolve = &ConvolveTokens<Math>,
-          .delta_rule = &ApplyDeltaRule<Math>,
+          .convolve_runs = &ConvolveRuns<Math>,
+          .delta_rule = &ApplyDeltaRule<Math, false, false>,
+          .delta_rule_whole = &ApplyDeltaRule<Math, true, false>,
+          .delta_rule_long = &ApplyDeltaRule<Math, true, true>,
           .sigmoid_gate = &GateBySigmoid<Math>};
 }
 
