@@ -33,8 +33,14 @@ struct ByteSlab {
   U32 quads[kSlabChunks][kChunkQuads][kParts];
 };
 
+// Some sets have one `Dot` for every code. Through a plain alias, clang then takes any requirement
+// on it as met.
 template <typename Decoder>
-using DotFor = Dot<Decoder::CodeReader::kLargest>;
+struct DotChoice {
+  using Type = Dot<Decoder::CodeReader::kLargest>;
+};
+template <typename Decoder>
+using DotFor = typename DotChoice<Decoder>::Type;
 
 template <typename Decoder>
 void ReadByteScales(const PackedSlab& slab, ByteScales* __restrict groups) {

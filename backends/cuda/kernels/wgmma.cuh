@@ -81,6 +81,7 @@ NYBBLE_DEVICE void StartSharedProduct(float* sums, std::uint64_t a, std::uint64_
 #define NYBBLE_WGMMA(width, count) \
   "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.f16.f16 {" NYBBLE_PLACES_##count "}, "
 
+// NOLINTBEGIN(bugprone-macro-parentheses): its arguments are a name and literals.
 #define NYBBLE_DEFINE_PRODUCT(name, width, count, a_and_b, transposes)                    \
   template <>                                                                             \
   NYBBLE_DEVICE void name<width>(float* sums, const std::uint32_t* a, std::uint64_t b) {  \
@@ -88,6 +89,7 @@ NYBBLE_DEVICE void StartSharedProduct(float* sums, std::uint64_t a, std::uint64_
                  : NYBBLE_SUMS_##count(0)                                                 \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                   \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 
 NYBBLE_DEFINE_PRODUCT(StartProduct, 16, 8, "{%8,%9,%10,%11}, %12", 0)
 NYBBLE_DEFINE_PRODUCT(StartProduct, 32, 16, "{%16,%17,%18,%19}, %20", 0)
@@ -95,6 +97,8 @@ NYBBLE_DEFINE_PRODUCT(StartProduct, 48, 24, "{%24,%25,%26,%27}, %28", 0)
 NYBBLE_DEFINE_PRODUCT(StartProduct, 64, 32, "{%32,%33,%34,%35}, %36", 0)
 NYBBLE_DEFINE_PRODUCT(StartProduct, 96, 48, "{%48,%49,%50,%51}, %52", 0)
 NYBBLE_DEFINE_PRODUCT(StartProduct, 128, 64, "{%64,%65,%66,%67}, %68", 0)
+// NOLINTEND(bugprone-macro-parentheses)
+
 NYBBLE_DEFINE_PRODUCT(StartProduct, 160, 80, "{%80,%81,%82,%83}, %84", 0)
 NYBBLE_DEFINE_PRODUCT(StartProduct, 256, 128, "{%128,%129,%130,%131}, %132", 0)
 NYBBLE_DEFINE_PRODUCT(StartTransposedProduct, 64, 32, "{%32,%33,%34,%35}, %36", 1)
