@@ -88,10 +88,13 @@ class Flow {
   template <typename Recurrence>
   void Recur(int layer, Recurrence recurrence) {
     if (setting_.cache != nullptr) setting_.cache->Lend(layer, recurrence);
-    recurrence.offsets = pass().offsets;
-    recurrence.sources = pass().state_sources;
-    recurrence.destinations = pass().state_destinations;
-    Run(recurrence);
+    for (const StateRun& run : pass().state_runs) {
+      if (run.sources.empty()) break;
+      recurrence.offsets = run.offsets;
+      recurrence.sources = run.sources;
+      recurrence.destinations = run.destinations;
+      Run(recurrence);
+    }
   }
   // For when a layer's tokens have met. The last one goes on with only the wanted rows of x, of the
   // layers' inputs and of these heads.

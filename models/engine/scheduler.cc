@@ -25,7 +25,7 @@ PagePool::Tokens Scheduler::Sequence::TokensOf(std::int64_t page) const {
 
 Scheduler::Scheduler(const Limits& limits) : limits_(limits), pool_(limits.pages) {
   if (limits.window != 0) windows_.emplace(pool_, limits.window_pages, limits.window);
-  if (limits.states != 0) states_.emplace(pool_, limits.states);
+  if (limits.states != 0) states_.emplace(pool_, limits.states, limits.sequences);
 }
 
 void Scheduler::Add(RequestId id, std::vector<Token> tokens, std::int64_t first_wanted) {
@@ -61,7 +61,8 @@ std::vector<Chunk> Scheduler::Next() {
          .pages = sequence.pages,
          .window_pages = windows_ ? sequence.window.pages : sequence.pages,
          .state_source = sequence.state.current,
-         .state_destination = sequence.state.next.value_or(0)});
+         .state_destination = sequence.state.next.value_or(0),
+         .waypoint = sequence.state.waypoint});
   };
   for (auto& [id, sequence] : running_) add(id, sequence);
   while (preemptions_ == earlier_preemptions && spare > 0 && AdmitOldest()) {
@@ -160,9 +161,13 @@ void Scheduler::Commit(const Chunk& chunk) {
   }
   if (windows_) windows_->Slide(sequence.cached, sequence.window);
   if (!states_) return;
-  states_->Advance(sequence.state);
-  if (published * kPageTokens == chunk.end())
-    states_->Publish(chunk.end(), pages[published - 1], sequence.state);
+  const auto advance_to = [&](std::int64_t position) {
+    states_->Advance(sequence.state);
+    if (limits_.reuse_prefixes && position % kPageTokens == 0)
+      states_->Publish(position, pages[position / kPageTokens - 1], sequence.state);
+  };
+  if (chunk.waypoint) advance_to(chunk.waypoint->position);
+  advance_to(chunk.end());
 }
 
 void Scheduler::Append(RequestId id, Token token) { running_.at(id).tokens.push_back(token); }

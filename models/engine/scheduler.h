@@ -25,6 +25,7 @@ struct Chunk {
   // The states before and after it, if the model has any.
   Page state_source;
   Page state_destination;
+  std::optional<StatePool::Waypoint> waypoint = {};  // At most one chunk of a batch has it.
 
   std::int64_t end() const { return start + std::ssize(tokens); }
 };

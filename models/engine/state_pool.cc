@@ -21,19 +21,29 @@ void StatePool::SetLandmarks(std::int64_t shared, std::int64_t length, Track& tr
   // A chat's next prompt may lack this one's last few tokens, such as those that open reasoning.
   constexpr std::int64_t kUnsureTokens = 8;
   track.landmarks = {shared, (length - kUnsureTokens) / kPageTokens * kPageTokens};
+  std::ranges::sort(track.landmarks);
 }
 
 std::int64_t StatePool::Extend(std::int64_t start, std::int64_t end, Track& track) {
   if (!track.next) track.next = pool_.Take();
+  if (track.waypoint) pool_.Release(GiveUpWaypoint(track));
   for (const std::int64_t landmark : track.landmarks) {
-    if (landmark > start) end = std::min(end, landmark);
+    if (landmark <= (track.waypoint ? track.waypoint->position : start) || landmark >= end)
+      continue;
+    if (!std::exchange(offers_waypoint_, false)) return landmark;
+    track.waypoint = {landmark, pool_.Take()};
   }
   return end;
 }
 
+Page StatePool::GiveUpWaypoint(Track& track) {
+  offers_waypoint_ = true;
+  return std::exchange(track.waypoint, std::nullopt)->state;
+}
+
 void StatePool::Advance(Track& track) {
   if (track.current != kZeroState) pool_.Release(track.current);
-  track.current = *std::exchange(track.next, std::nullopt);
+  track.current = track.waypoint ? GiveUpWaypoint(track) : *std::exchange(track.next, std::nullopt);
 }
 
 void StatePool::Publish(std::int64_t position, Page global, Track& track) {
@@ -51,6 +61,7 @@ void StatePool::Publish(std::int64_t position, Page global, Track& track) {
 // A spoiled state needs no forgetting, since the page through which it is found is forgotten.
 void StatePool::Release(Track& track) {
   if (track.current != kZeroState) pool_.Release(track.current);
+  if (track.waypoint) pool_.Release(GiveUpWaypoint(track));
   if (track.next) pool_.Release(*track.next);
   track = {};
 }

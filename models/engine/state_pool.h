@@ -18,17 +18,25 @@ namespace nybble::models {
 // state, and those at its landmarks.
 class StatePool {
  public:
+  // A state that a chunk leaves at a landmark on its way, so that it need not end there.
+  struct Waypoint {
+    std::int64_t position;
+    Page state;
+  };
+
   // One sequence's.
   struct Track {
     Page current = kZeroState;
+    std::optional<Waypoint> waypoint = {};
     std::optional<Page> next = {};
     std::optional<PagePool::Key> latest = {};  // Of the state that the next one kept will replace.
     // Where its text parts from one that is cached, and near the end of its prompt.
     std::array<std::int64_t, 2> landmarks = {};
   };
 
-  // `global` must outlive it. There must be two states for each sequence that runs.
-  StatePool(const PagePool& global, std::int64_t states) : global_(&global), pool_(states) {}
+  // `global` must outlive it. There must be two states for each of the sequences.
+  StatePool(const PagePool& global, std::int64_t states, std::int64_t sequences)
+      : global_(&global), pool_(states), offers_waypoint_(states > 2 * sequences) {}
 
   std::int64_t held() const { return pool_.held(); }
 
@@ -38,17 +46,22 @@ class StatePool {
   void Admit(std::span<const Page> global, Track& track);
   // For a text of `length` tokens, of which the cache has `shared`.
   static void SetLandmarks(std::int64_t shared, std::int64_t length, Track& track);
-  // Takes a state for a chunk to write. Returns where that must end, which is at `end` or before.
+  // Takes the states for a chunk to write. Returns where that must end, at `end` or before.
   std::int64_t Extend(std::int64_t start, std::int64_t end, Track& track);
-  // The chunk has been computed.
+  // The chunk has been computed. This goes to its waypoint, or with none left, to its end.
   void Advance(Track& track);
   // Lets the current state be found. It is at `position`, which is the end of that page.
   void Publish(std::int64_t position, Page global, Track& track);
   void Release(Track& track);
 
  private:
+  Page GiveUpWaypoint(Track& track);
+
   const PagePool* global_;
   PagePool pool_;
+  // One sequence has a waypoint at a time, since each costs the layers further launches. A batch
+  // with several prompts seldom needs an extra step for their ends.
+  bool offers_waypoint_;
 };
 
 }  // namespace nybble::models

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "base/status.h"
@@ -14,9 +15,10 @@ absl::Status StepInputs::Allocate(ComputeBackend& backend, const EngineOptions& 
   features_ = features;
   context_ = options.context;
   const std::int64_t sequence_words =
-      4 + (features.has_window_pages ? 2 : 1) * CeilDiv(options.context, kPageTokens);
+      5 + (features.has_window_pages ? 2 : 1) * CeilDiv(options.context, kPageTokens);
+  // One more sequence covers a waypoint, and the ends of the two lists of offsets.
   NYBBLE_RETURN_IF_ERROR(
-      words_.Reset(backend, 3 * options.batch + options.sequences * sequence_words + 1));
+      words_.Reset(backend, 3 * options.batch + (options.sequences + 1) * sequence_words));
   return words_.AddSpare(backend);
 }
 
@@ -26,8 +28,7 @@ Pass StepInputs::Stage(const StepShape& shape, std::span<const Chunk> chunks) {
   const Staging::Place positions = words_.Add(1, shape.tokens);
   const Staging::Place offsets = words_.Add(1, shape.sequences + 1);
   const Staging::Place lengths = words_.Add(1, shape.sequences);
-  const Staging::Place sources = words_.Add(1, features_.has_states ? shape.sequences : 0);
-  const Staging::Place destinations = words_.Add(1, sources.view.columns);
+  const std::array<StateRun, 2> state_runs = StageStates(shape, chunks);
   // Contexts that are too short for it to matter have graphs without it.
   const std::optional<QueryTemperature>& temperature = features_.temperature;
   const bool scales_queries = temperature && shape.pages * kPageTokens > temperature->span;
@@ -47,10 +48,6 @@ Pass StepInputs::Stage(const StepShape& shape, std::span<const Chunk> chunks) {
     const Chunk& chunk = chunks[index];
     offsets.words[index] = static_cast<std::int32_t>(row);
     lengths.words[index] = static_cast<std::int32_t>(chunk.end());
-    if (features_.has_states) {
-      sources.words[index] = chunk.state_source;
-      destinations.words[index] = chunk.state_destination;
-    }
     for (std::int64_t page = 0; page * kPageTokens < chunk.end(); ++page) {
       std::int32_t* const entry = &pages.words[page * pages.view.columns + index];
       entry[0] = chunk.pages[page];
@@ -80,10 +77,45 @@ Pass StepInputs::Stage(const StepShape& shape, std::span<const Chunk> chunks) {
           .pages = table(0),
           .longest = static_cast<int>(shape.longest),
           .window_pages = table(window_column),
-          .state_sources = sources.view,
-          .state_destinations = destinations.view,
+          .state_runs = state_runs,
           .context = context_,
           .query_scales = scales_queries ? std::optional(scales_view) : std::nullopt};
+}
+
+// The part of a chunk up to its waypoint is a sequence of its own, and the last of the first run.
+std::array<StateRun, 2> StepInputs::StageStates(const StepShape& shape,
+                                                std::span<const Chunk> chunks) {
+  if (!features_.has_states) return {};
+  const auto passing =
+      std::ranges::find_if(chunks, [](const Chunk& chunk) { return chunk.waypoint.has_value(); });
+  const bool has_waypoint = passing != chunks.end();
+  const std::int64_t parts = shape.sequences + (has_waypoint ? 1 : 0);
+  const Staging::Place offsets = words_.Add(1, parts + 1);
+  const Staging::Place sources = words_.Add(1, parts);
+  const Staging::Place destinations = words_.Add(1, parts);
+  std::size_t part = 0;
+  std::int64_t row = 0;
+  const auto add_part = [&](std::int64_t tokens, Page source, Page destination) {
+    offsets.words[part] = static_cast<std::int32_t>(std::exchange(row, row + tokens));
+    sources.words[part] = source;
+    destinations.words[part++] = destination;
+  };
+  for (const Chunk& chunk : chunks) {
+    const auto [position, state] =
+        chunk.waypoint.value_or(StatePool::Waypoint{chunk.start, chunk.state_source});
+    if (chunk.waypoint) add_part(position - chunk.start, chunk.state_source, state);
+    add_part(chunk.end() - position, state, chunk.state_destination);
+  }
+  std::ranges::fill(offsets.words.subspan(part), row);
+
+  const auto run = [&](std::int64_t first, std::int64_t end) {
+    return StateRun{offsets.view.Columns(first, end - first + 1),
+                    sources.view.Columns(first, end - first),
+                    destinations.view.Columns(first, end - first)};
+  };
+  if (!has_waypoint) return {run(0, parts)};
+  const std::int64_t second = passing - chunks.begin() + 1;
+  return {run(0, second), run(second, parts)};
 }
 
 void StepInputs::NoteWanted(std::int64_t first, std::int64_t count) {
@@ -96,8 +128,12 @@ void StepInputs::NoteWanted(std::int64_t first, std::int64_t count) {
 
 Pass StepInputs::OnHost(Pass pass) const {
   for (TensorView* view : {&pass.tokens, &pass.positions, &pass.offsets, &pass.lengths, &pass.pages,
-                           &pass.window_pages, &pass.state_sources, &pass.state_destinations}) {
+                           &pass.window_pages}) {
     *view = words_.OnHost(*view);
+  }
+  for (StateRun& run : pass.state_runs) {
+    if (run.sources.empty()) break;
+    run = {words_.OnHost(run.offsets), words_.OnHost(run.sources), words_.OnHost(run.destinations)};
   }
   if (pass.query_scales) pass.query_scales = words_.OnHost(*pass.query_scales);
   return pass;

@@ -1,6 +1,7 @@
 #ifndef NYBBLE_MODELS_ENGINE_STEP_INPUTS_H_
 #define NYBBLE_MODELS_ENGINE_STEP_INPUTS_H_
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -35,6 +36,7 @@ class StepInputs {
   Pass OnHost(Pass pass) const;
 
  private:
+  std::array<StateRun, 2> StageStates(const StepShape& shape, std::span<const Chunk> chunks);
   void NoteWanted(std::int64_t first, std::int64_t count);
 
   Features features_;

@@ -47,18 +47,41 @@ std::vector<std::int64_t> ChunkStarts(models::Scheduler& scheduler, const Tokens
 
 TEST(StatePool, KeepsTheEndOfAPromptAndOfALongAnswer) {
   models::Scheduler scheduler({.pages = 99, .sequences = 1, .batch = 512, .states = 5});
-  EXPECT_THAT(ChunkStarts(scheduler, TextThatParts(50, 50, 0), 200), ElementsAre(0, 32));
+  EXPECT_THAT(ChunkStarts(scheduler, TextThatParts(50, 50, 0), 200), ElementsAre(0));
   const Tokens answered = TextThatParts(50, 270, 1049);
-  EXPECT_THAT(ChunkStarts(scheduler, answered), ElementsAre(240, 256));
+  EXPECT_THAT(ChunkStarts(scheduler, answered), ElementsAre(240));
   EXPECT_THAT(ChunkStarts(scheduler, TextThatParts(46, 54, 7)), ElementsAre(32));
 }
 
 TEST(StatePool, KeepsThePlaceWhereTwoPromptsPart) {
   models::Scheduler scheduler({.pages = 99, .sequences = 1, .batch = 512, .states = 5});
-  EXPECT_THAT(ChunkStarts(scheduler, TextThatParts(40, 90, 1)), ElementsAre(0, 80));
-  EXPECT_THAT(ChunkStarts(scheduler, TextThatParts(40, 90, 2)), ElementsAre(0, 32, 80));
+  EXPECT_THAT(ChunkStarts(scheduler, TextThatParts(40, 90, 1)), ElementsAre(0));
+  EXPECT_THAT(ChunkStarts(scheduler, TextThatParts(40, 90, 2)), ElementsAre(0, 80));
   for (Token own = 3; own < 12; ++own)
-    EXPECT_THAT(ChunkStarts(scheduler, TextThatParts(40, 90, own)), ElementsAre(32, 80));
+    EXPECT_THAT(ChunkStarts(scheduler, TextThatParts(40, 90, own)), ElementsAre(32));
+}
+
+TEST(StatePool, WithNoStateToSpareAPromptIsCutAtItsLandmark) {
+  models::Scheduler scheduler({.pages = 99, .sequences = 1, .batch = 512, .states = 2});
+  EXPECT_THAT(ChunkStarts(scheduler, TextThatParts(50, 50, 0)), ElementsAre(0, 32));
+}
+
+TEST(StatePool, OneChunkOfABatchHasAWaypoint) {
+  models::Scheduler scheduler({.pages = 99, .sequences = 2, .batch = 512, .states = 5});
+  for (const RequestId id : {1, 2}) scheduler.Add(id, TextThatParts(0, 50, id), 49);
+  // A batch that is not committed may be asked for again.
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    const std::vector<models::Chunk> batch = scheduler.Next();
+    ASSERT_EQ(batch.size(), 2);
+    ASSERT_TRUE(batch[0].waypoint.has_value());
+    EXPECT_EQ(batch[0].waypoint->position, 32);
+    EXPECT_EQ(batch[0].end(), 50);
+    EXPECT_FALSE(batch[1].waypoint.has_value());
+    EXPECT_EQ(batch[1].end(), 32);
+    EXPECT_EQ(scheduler.held_states(), 3);
+  }
+  for (const RequestId id : {1, 2}) scheduler.Remove(id);
+  EXPECT_EQ(scheduler.held_states(), 0);
 }
 
 TEST(StatePool, WithoutReuseTwoAreEnoughAndNoPromptIsCut) {
@@ -93,6 +116,23 @@ TEST_P(RecurrentModels, GoOnFromTheStateOfACancelledRequest) {
     EXPECT_EQ(output.reused_tokens, 32);
     EXPECT_LT(Error(output), kDefaultBound);
   }
+}
+
+TEST_P(RecurrentModels, KeepAStateOnTheWayAmongOtherSequences) {
+  ASSERT_OK_AND_ASSIGN(LoadedModel loaded, Load({.context = 64, .sequences = 3}));
+  // Only the second is long enough for a landmark.
+  for (const int steps : {20, 0, 25})
+    ASSERT_OK(loaded.engine.Submit(Scoring(FixtureTokens(), steps)));
+  ASSERT_OK_AND_ASSIGN(const std::vector<Output> first, loaded.engine.Step());
+  const auto whole = std::ranges::find_if(first, &Output::is_finished);
+  ASSERT_NE(whole, first.end());
+  EXPECT_LT(Error(*whole), kDefaultBound);
+
+  ASSERT_OK_AND_ASSIGN(const RequestId again, loaded.engine.Submit(Scoring(FixtureTokens(), 0)));
+  auto rest = loaded.Drain();
+  EXPECT_EQ(rest[again].reused_tokens, 32);
+  ASSERT_EQ(rest.size(), 3);
+  for (const auto& [id, output] : rest) EXPECT_LT(Error(output), kDefaultBound) << id;
 }
 
 // Twelve make a padded batch on a GPU, once one has ended.
