@@ -14,10 +14,6 @@ namespace {
 constexpr std::array<std::string_view, 5> kLoopNames = {"one_row", "integer", "bf16", "words",
                                                         "float"};
 
-// From this many rows for each matrix, decoding its weights to bf16 repays the time. On a Xeon it
-// ties at 32, and is 1.3 times as fast at 64.
-constexpr std::int64_t kRowsForBf16 = 48;
-
 // From this many rows for each matrix, rounding its weights to words repays the time.
 constexpr std::int64_t kRowsForWords = 16;
 
@@ -50,12 +46,12 @@ absl::StatusOr<Choice> ChooseLoop(Choice choice, std::optional<Loop> forced, con
     if (forced != Loop::kWords) {
       choice.quantized_loop = forced.value_or(rows == 1 ? Loop::kOneRow : Loop::kInteger);
     }
-    if (!forced && !op.batch_invariant && rows >= kRowsForBf16 * experts && HasBf16Kernels(isa)) {
-      choice.quantized_loop = Loop::kBf16;
-      ForEachWeights(op, [&](const Weights& weights) {
-        if (choice.LoopFor(weights.info()) != Loop::kBf16) choice.quantized_loop = Loop::kInteger;
-      });
-    }
+    bool in_bf16 = !forced && !op.batch_invariant && rows >= kRowsForBf16 && HasBf16Kernels(isa);
+    ForEachWeights(op, [&](const Weights& weights) {
+      in_bf16 &= choice.With(Loop::kBf16).LoopFor(weights.info()) == Loop::kBf16;
+    });
+    if (in_bf16 && rows >= kRowsForBf16 * experts) choice.quantized_loop = Loop::kBf16;
+    choice.varies_by_expert = in_bf16 && experts > 1;
     if (forced ? forced == Loop::kWords : in_words) choice.half_loop = Loop::kWords;
   }
   absl::Status status;

@@ -28,14 +28,24 @@ enum class Loop : std::uint8_t {
   kFloat,    // Multiplies in f32. It can compute every product.
 };
 
+// From this many rows for a matrix, decoding its weights to bf16 repays the time. On a Xeon it ties
+// at 32, and is 1.3 times as fast at 64.
+inline constexpr std::int64_t kRowsForBf16 = 48;
+
 struct Choice {
   Isa isa;
   Loop quantized_loop = Loop::kFloat;
+  // Routing is uneven, so each expert takes kBf16 or kInteger by its own slots. `quantized_loop` is
+  // then only that of an average one.
+  bool varies_by_expert = false;
   Loop half_loop = Loop::kFloat;  // For weights of f16 and bf16.
   bool is_forced = false;
   int threads = 1;  // Those that scratch has room for.
 
   Loop LoopFor(const WeightsInfo& info) const;
+  Choice With(Loop quantized) const {
+    return {isa, quantized, false, half_loop, is_forced, threads};
+  }
 };
 
 // Kernels are named "avx2/one_row" and so on, so forcing a family forces an instruction set.

@@ -23,7 +23,7 @@ absl::Status Execute(const Operation& operation, const Choice& choice, std::byte
 // Zero unless it is a `Linear`, a `GroupedLinear`, a `MultiLinear` or a `Gemm`.
 std::int64_t ProductScratchBytes(const Operation& operation, const Choice& choice);
 // Returns false if it skipped an offset, an id or a place out of range.
-bool Multiply(const Operation& product, const Choice& choice, std::byte* scratch,
+bool Multiply(const Operation& operation, const Choice& choice, std::byte* scratch,
               ThreadPool& threads);
 
 std::int64_t ScratchBytes(const AttentionCall& call);

@@ -170,16 +170,18 @@ class Multiplier {
         scratch_(scratch),
         threads_(threads),
         room_count_(choice.threads),
-        matrices_(product, choice) {}
-
-  bool Run() {
+        matrices_(product, choice) {
     // Before anything is written, since it may fail. Every block has a row.
     blocks_.reserve(std::min(product_.slots, kPassRows));
+  }
+
+  // Computes the experts that have from `fewest` to `most` slots.
+  bool Run(std::int64_t fewest, std::int64_t most) {
     const std::int64_t experts = product_.offsets ? product_.offsets->columns - 1 : 1;
     std::int64_t slot = product_.offsets ? Offset(0, 0) : 0;
     for (std::int64_t expert = 0; expert < experts; ++expert) {
       const std::int64_t end = product_.offsets ? Offset(expert + 1, slot) : product_.slots;
-      if (end > slot) AddExpert(expert, slot, end);
+      if (end - slot >= fewest && end - slot <= most) AddExpert(expert, slot, end);
       slot = end;
     }
     RunPass();
@@ -380,6 +382,10 @@ class Multiplier {
 std::int64_t ProductScratchBytes(const Operation& operation, const Choice& choice) {
   const std::optional<Product> product = ProductOf(operation);
   if (!product) return 0;
+  if (choice.varies_by_expert) {
+    return std::max(ProductScratchBytes(operation, choice.With(Loop::kInteger)),
+                    ProductScratchBytes(operation, choice.With(Loop::kBf16)));
+  }
   const Matrices matrices(*product, choice);
   std::int64_t bytes = 0;
   if (matrices.is_bf16()) {
@@ -394,9 +400,15 @@ std::int64_t ProductScratchBytes(const Operation& operation, const Choice& choic
   return bytes;
 }
 
-bool Multiply(const Operation& product, const Choice& choice, std::byte* scratch,
+bool Multiply(const Operation& operation, const Choice& choice, std::byte* scratch,
               ThreadPool& threads) {
-  return Multiplier(ProductOf(product).value_or(Product()), choice, scratch, threads).Run();
+  const Product product = ProductOf(operation).value_or(Product());
+  if (!choice.varies_by_expert)
+    return Multiplier(product, choice, scratch, threads).Run(1, product.slots);
+  Multiplier quiet(product, choice.With(Loop::kInteger), scratch, threads);
+  Multiplier busy(product, choice.With(Loop::kBf16), scratch, threads);
+  const bool in_range = quiet.Run(1, kRowsForBf16 - 1);
+  return busy.Run(kRowsForBf16, product.slots) && in_range;
 }
 
 }  // namespace nybble::cpu

@@ -3,8 +3,10 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 #include "backends/cpu/execute.h"
@@ -27,10 +29,16 @@ using ::testing::EndsWith;
 constexpr Format kFormats[] = {Format::kQ4_K,    Format::kQ6_K,  Format::kQ8_0, Format::kIQ4_XS,
                                Format::kIQ2_XXS, Format::kMXFP4, Format::kInt4};
 
+Isa HostIsa() {
+  static const Isa isa = SupportedIsas().front();
+  return isa;
+}
+
 FormatKernels WithBf16(Format format) {
-  FormatKernels kernels = scalar::kKernels.for_format(format);
+  FormatKernels kernels = HostIsa().kernels->for_format(format);
   if (DenseType(format)) return kernels;
-  kernels.multiply_quantized_rows = MultiplyQuantizedRows<GroupedDecoder<4>>;  // It never runs.
+  if (!HasIntegerKernels(HostIsa()))
+    kernels.multiply_quantized_rows = MultiplyQuantizedRows<GroupedDecoder<4>>;  // It never runs.
   kernels.multiply_bf16 = MultiplyBf16<PlainAmx>;
   if (format == Format::kInt4) kernels.decode_to_bf16 = DecodeToBf16<GroupedDecoder<4>>;
   blocks::Visit(format, [&]<typename Block>(Block) {
@@ -53,12 +61,12 @@ class AmxBf16 : public ::testing::Test {
   }
 
   // Scratch starts as NaN, and must not be written past its end.
-  void Run(const Operation& product, int threads) {
+  void Run(const Operation& product, int threads, std::string_view kernel = "plain/bf16") {
     constexpr std::byte kPoison{0xFF};
     constexpr std::int64_t kGuardBytes = 1 << 16;
     ThreadPool pool(threads);
     Chooser chooser({{"plain", &kernels_}}, pool);
-    ASSERT_OK(chooser.Force("plain/bf16"));
+    ASSERT_OK(chooser.Force(kernel));
     ASSERT_OK_AND_ASSIGN(const Choice choice, chooser.Choose(product));
     ASSERT_OK_AND_ASSIGN(const Buffer scratch,
                          backend_->Allocate(ScratchBytes(product, choice) + kGuardBytes));
@@ -76,7 +84,7 @@ class AmxBf16 : public ::testing::Test {
         << FormatName(info.format) << ", rows: " << rows;
   }
 
-  Kernels kernels_ = scalar::kKernels;
+  Kernels kernels_ = *HostIsa().kernels;
   const std::unique_ptr<ComputeBackend> backend_ = CreateBackend("cpu").value();
 };
 
@@ -137,6 +145,30 @@ TEST_F(AmxBf16, GatesExpertsAlikeOnAnyThreads) {
     }
     EXPECT_LT(std::sqrt(errors / squares), 2 * kBf16Error) << slot;
   }
+}
+
+TEST_F(AmxBf16, IsChosenForEachExpertByItsOwnSlots) {
+  if (!HasIntegerKernels(HostIsa())) GTEST_SKIP() << "this processor has no integer kernels";
+  constexpr std::int64_t kSlots = 100;
+  constexpr std::int64_t kOutputs = 40;
+  std::vector<std::int32_t> offsets = {0, 5, 53, 53, kSlots};
+  std::vector<float> x = RandomFloats(kSlots * 64);
+  const Weights weights = Pack({Format::kQ8_0, kOutputs, 64, 4});
+  const auto result_of = [&](std::string_view kernel) {
+    std::vector<float> y(kSlots * kOutputs, 1);
+    Run(GroupedLinear{.weights = weights,
+                      .x = Rows(x, kSlots),
+                      .y = Rows(y, kSlots),
+                      .offsets = {offsets.data(), DType::kI32, 1, 5},
+                      .accumulate = true},
+        2, kernel);
+    return y;
+  };
+  const std::vector<float> in_bf16 = result_of("plain/bf16");
+  std::vector<float> expected = result_of("plain/integer");
+  ASSERT_FALSE(expected == in_bf16);
+  std::copy_n(&in_bf16[5 * kOutputs], 48 * kOutputs, &expected[5 * kOutputs]);
+  EXPECT_TRUE(result_of("") == expected);
 }
 
 TEST_F(AmxBf16, IsChosenOnlyForManyRowsThatMayDependOnTheirBatch) {
