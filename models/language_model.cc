@@ -38,9 +38,10 @@ absl::StatusOr<Model> LoadRank(ComputeBackend& backend, Checkpoint checkpoint,
   if (is_gpu && ranks.ranks() <= 1) {
     NYBBLE_ASSIGN_OR_RETURN(host, CreateBackend("cpu", {.threads = options.host_threads}));
   }
+  const Model* draft = engine.draft_model ? &engine.draft_model->state()->model : nullptr;
   NYBBLE_ASSIGN_OR_RETURN(const Placement placement,
                           Place(backend, host.get(), checkpoint, is_gpu ? options.gpu_memory : 0,
-                                AsUsed(engine, engine.context)));
+                                AsUsed(engine, engine.context), draft));
   if (placement.host_bytes == 0) host.reset();
   return Load(backend, checkpoint, placement, std::move(host), options.progress);
 }
@@ -90,7 +91,9 @@ absl::StatusOr<LanguageModel> LanguageModel::Load(ComputeBackend& backend, std::
     const absl::StatusOr<models::OpenModel> open =
         CatchOutOfMemory([&] { return models::OpenModel::Open(path, options); });
     NYBBLE_RETURN_IF_ERROR(models::AgreeOn(options.communicator, open.status()));
-    return open->Load(backend, options, {.context = options.context});
+    EngineOptions engine = {.context = options.context};
+    if (options.draft_model != nullptr) engine.draft_model = *options.draft_model;
+    return open->Load(backend, options, engine);
   });
 }
 

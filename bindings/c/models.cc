@@ -148,7 +148,8 @@ NYBBLE_API NybbleStatus* nybble_language_model_load(NybbleBackend* backend, cons
         .splitting_rule = given.splitting_rule != nullptr ? given.splitting_rule : "",
         .lora = given.lora != nullptr ? given.lora : "",
         .gpu_memory = given.gpu_memory,
-        .context = given.context};
+        .context = given.context,
+        .draft_model = given.draft_model != nullptr ? &given.draft_model->value : nullptr};
     return NewHandle(LanguageModel::Load(*backend->value, path, loading), model);
   });
 }

@@ -142,10 +142,11 @@ class Engine::State {
 absl::StatusOr<Engine> Engine::Create(const LanguageModel& model, const EngineOptions& options) {
   return CatchOutOfMemory([&]() -> absl::StatusOr<Engine> {
     NYBBLE_RETURN_IF_ERROR(
-        models::AgreeOn(model.state_->model.ranks, models::CheckOptions(options)));
+        models::AgreeOn(model.state()->model.ranks, models::CheckOptions(options)));
     const EngineOptions used = models::AsUsed(options, model.trained_context());
-    const LanguageModel::State& loaded = *model.state_;
-    const LanguageModel::State* draft = used.draft_model ? used.draft_model->state_.get() : nullptr;
+    const LanguageModel::State& loaded = *model.state();
+    const LanguageModel::State* draft =
+        used.draft_model ? used.draft_model->state().get() : nullptr;
     NYBBLE_RETURN_IF_ERROR(
         models::AgreeOn(loaded.model.ranks, models::CheckDrafting(loaded, draft, used)));
     NYBBLE_ASSIGN_OR_RETURN(models::Runner runner,
@@ -155,7 +156,8 @@ absl::StatusOr<Engine> Engine::Create(const LanguageModel& model, const EngineOp
     if (draft != nullptr) {
       NYBBLE_ASSIGN_OR_RETURN(draft_model, models::DraftModel::Create(*draft, runner));
     }
-    return Engine(std::make_unique<State>(model.state_, std::move(runner), std::move(draft_model)));
+    return Engine(
+        std::make_unique<State>(model.state(), std::move(runner), std::move(draft_model)));
   });
 }
 

@@ -87,11 +87,19 @@ std::int64_t WithoutDriver(std::int64_t limit_bytes, std::int64_t used_bytes) {
   return std::max(limit_bytes - driver, std::min(limit_bytes, kAlwaysLeft));
 }
 
+// What an engine takes for its draft model, beside the weights.
+double DraftBytes(const Model& draft, std::int64_t tokens, const EngineOptions& engine) {
+  const TokenBytes bytes =
+      TokenBytes::Of(draft.config, 0, std::ssize(draft.layers), engine.cache_type);
+  return bytes.Times({tokens, tokens}) +
+         static_cast<double>(WorkingBytes(draft.config, draft.vocabulary_size(), engine));
+}
+
 }  // namespace
 
 absl::StatusOr<Placement> Place(const ComputeBackend& backend, const ComputeBackend* host,
                                 const Checkpoint& checkpoint, std::int64_t limit_bytes,
-                                const EngineOptions& engine) {
+                                const EngineOptions& engine, const Model* draft) {
   const Config& config = checkpoint.config;
   const int layers = static_cast<int>(config.layers.size());
   const Parts parts = Parts::Of(backend, checkpoint);
@@ -103,10 +111,11 @@ absl::StatusOr<Placement> Place(const ComputeBackend& backend, const ComputeBack
   limit_bytes = WithoutDriver(limit_bytes, backend.Describe().memory_bytes - free_bytes);
   whole.limit_bytes = limit_bytes;
   // A driver rounds each allocation up, and loads kernels as they are first used.
-  const std::int64_t usable = free_bytes - std::min<std::int64_t>(free_bytes / 16, 1 << 30);
-  const auto room = static_cast<double>(limit_bytes != 0 ? std::min(limit_bytes, usable) : usable);
-  const auto working = static_cast<double>(WorkingBytes(config, parts.vocabulary_size, engine));
+  auto room = static_cast<double>(free_bytes - std::min<std::int64_t>(free_bytes / 16, 1 << 30));
   const CacheTokens tokens = LeastCache(config, engine);
+  if (draft != nullptr) room = std::max(0.0, room - DraftBytes(*draft, tokens.global, engine));
+  if (limit_bytes != 0) room = std::min(room, static_cast<double>(limit_bytes));
+  const auto working = static_cast<double>(WorkingBytes(config, parts.vocabulary_size, engine));
   const auto cache_of = [&](int first, int end) {
     return TokenBytes::Of(config, first, end, engine.cache_type).Times(tokens);
   };

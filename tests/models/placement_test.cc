@@ -117,6 +117,21 @@ TEST_F(Placing, GoesByFreeMemoryByDefault) {
             kDefaultBound);
 }
 
+TEST_F(Placing, LeavesRoomForADraftModelsCache) {
+  const std::string path = Fixture("models/mixtral");
+  ASSERT_OK_AND_ASSIGN(const LanguageModel draft, LanguageModel::Load(*backend_, path));
+  const std::int64_t draft_bytes = mock_->Memory().live_bytes;
+  // As memory shrinks, weights go to the host before the two caches stop fitting.
+  for (std::int64_t bytes = 16 << 20;; bytes -= bytes / 64) {
+    mock_->SetMemoryLimit(draft_bytes + bytes);
+    ASSERT_OK_AND_ASSIGN(
+        const LanguageModel model,
+        LanguageModel::Load(*backend_, path, {.context = 16384, .draft_model = &draft}));
+    ASSERT_OK(Engine::Create(model, {.context = 16384, .sequences = 1, .draft_model = draft}));
+    if (model.placement().host_bytes != 0) break;
+  }
+}
+
 TEST_F(Placing, IfNothingFitsTheSizesComeBeforeAnyLoading) {
   const auto large = models::RandomCheckpoint("llama3-8b").value();
   const auto host = CreateBackend("cpu", {.threads = 1}).value();

@@ -162,12 +162,14 @@ nb::tuple SuggestSampling(const LanguageModel& model) {
 
 LanguageModel LoadLanguageModel(ComputeBackend& backend, const nb::bytes& path,
                                 const std::string& splitting_rule, const nb::bytes& lora,
-                                std::int64_t gpu_memory, std::int64_t context, int host_threads) {
+                                std::int64_t gpu_memory, std::int64_t context,
+                                const LanguageModel* draft_model, int host_threads) {
   const std::string_view name(path.c_str(), path.size());
   const LanguageModelOptions options = {.splitting_rule = splitting_rule,
                                         .lora = {lora.c_str(), lora.size()},
                                         .gpu_memory = gpu_memory,
                                         .context = context,
+                                        .draft_model = draft_model,
                                         .host_threads = host_threads};
   const nb::gil_scoped_release released;
   return Check(LanguageModel::Load(backend, name, options));
@@ -211,7 +213,8 @@ void DefineEngines(nb::module_& module) {
       .def("detokenize", [](const LanguageModel& model, const std::vector<Token>& tokens) {
         return ToPython(Check(model.Detokenize(tokens)));
       });
-  module.def("load_language_model", LoadLanguageModel);
+  module.def("load_language_model", LoadLanguageModel, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
 
   nb::class_<Engine>(module, "Engine")
       .def("context", [](const Engine& engine) { return engine.options().context; })

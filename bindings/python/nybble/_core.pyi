@@ -149,6 +149,7 @@ def load_language_model(
     lora: bytes,
     gpu_memory: int,
     context: int,
+    draft_model: LanguageModel | None,
     host_threads: int,
     /,
 ) -> LanguageModel: ...

@@ -34,7 +34,7 @@ class LanguageModel:
     adapter to apply. `chat_template` is the text of one in Jinja, to use in place of the file's.
 
     What does not fit on a GPU, or in `gpu_memory` bytes of it, beside a cache of `context` tokens,
-    runs on `host_threads` of the CPU.
+    runs on `host_threads` of the CPU. Name the engine's `draft_model`, whose cache needs room too.
     """
 
     def __init__(
@@ -46,6 +46,7 @@ class LanguageModel:
         lora: str | os.PathLike[str] | None = None,
         gpu_memory: int | None = None,
         context: int | None = None,
+        draft_model: LanguageModel | None = None,
         host_threads: int = 0,
         chat_template: str | None = None,
     ) -> None:
@@ -58,6 +59,7 @@ class LanguageModel:
                 os.fsencode(lora or ""),
                 gpu_memory or 0,
                 context or 0,
+                None if draft_model is None else draft_model._native,
                 host_threads,
             )
 
@@ -74,7 +76,7 @@ class LanguageModel:
         """Of the weights that did not fit on the GPU."""
         return self._native.host_bytes()
 
-    @property
+    @functools.cached_property
     def suggested_sampling(self) -> dict[str, Any]:
         """The fields of a `Request` that the model's files suggest. None is used unless given."""
         names = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty")

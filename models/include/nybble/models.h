@@ -24,6 +24,8 @@
 
 namespace nybble {
 
+class LanguageModel;
+
 struct LanguageModelOptions {
   std::string splitting_rule = {};  // For a file whose tokenizer names none, or the wrong one.
   // Is told how much is loaded, on the calling thread.
@@ -36,6 +38,8 @@ struct LanguageModelOptions {
   // The placement leaves room for a cache of so many tokens. Zero means 4096, or the trained
   // context.
   std::int64_t context = 0;
+  // One that its engine will have, and whose cache needs room too. It is used only while loading.
+  const LanguageModel* draft_model = nullptr;
   int host_threads = 0;  // For what runs on the CPU. Zero means every core.
   // Splits the heads, hidden values and experts between its ranks. Each must then make the same
   // calls in the same order, on the model and on its engines. See docs/engine.md.
@@ -89,8 +93,10 @@ class NYBBLE_API LanguageModel {
   // The file's template in Jinja, or its further one of that name. Empty if it has none.
   std::string_view chat_template(std::string_view name = {}) const;
 
+  // For Nybble's own use, as the constructor is.
+  const std::shared_ptr<const State>& state() const { return state_; }
+
  private:
-  friend class Engine;
   std::shared_ptr<const State> state_;
 };
 

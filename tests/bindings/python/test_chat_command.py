@@ -123,6 +123,13 @@ def test_what_the_model_suggests_fills_in_for_the_user(tmp_path):
         assert "Sunny" in ask(temperature=1).choices[0].text
 
 
+def test_a_suggestion_out_of_range_is_named_and_passed_over(tmp_path):
+    odd = write_model(tmp_path / "odd.gguf", sampling={"penalty_repeat": 0.0})
+    status, out, err = run("chat", odd, "-n", 10, "--greedy", given=b"Hello")
+    assert (status, out) == (0, f"{SHOWN}\n")
+    assert "general.sampling.penalty_repeat" in err and "is not used" in err
+
+
 def test_the_native_command_says_where_chat_is():
     native = Path(nybble.__file__).parent / "_bundled" / "nybble"
     result = subprocess.run([native, "chat", "a", "--system", "b"], capture_output=True, text=True)

@@ -23,6 +23,7 @@ typedef struct NybbleLanguageModelOptions {
   const char* lora;
   int64_t gpu_memory;
   int64_t context;
+  const NybbleLanguageModel* draft_model;
 } NybbleLanguageModelOptions;
 
 typedef struct NybbleLanguageModelInfo {

@@ -14,7 +14,7 @@ from nybble._backend import create_backend
 from nybble._commands import hub
 from nybble._commands.terminal import remark
 from nybble._engine import Engine
-from nybble._errors import InvalidArgumentError
+from nybble._errors import Error, InvalidArgumentError
 from nybble._language_model import LanguageModel
 
 _TYPES: dict[str, Any] = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "8-bit": "uint8"}
@@ -86,7 +86,18 @@ def start_engine(options: argparse.Namespace, sequences: int, reuse_prefixes: bo
     path = hub.find(options.model)
     # It comes first, so that the model is placed in the memory that it leaves.
     draft_model = load(hub.find(options.draft_model)) if options.draft_model else None
-    model = load(path, lora=options.lora, gpu_memory=options.gpu_memory, chat_template=template)
+    model = load(
+        path,
+        lora=options.lora,
+        gpu_memory=options.gpu_memory,
+        draft_model=draft_model,
+        chat_template=template,
+    )
+    try:
+        model.suggested_sampling  # noqa: B018 - it is read now, and kept.
+    except Error as error:
+        remark(f"the sampling that the model suggests is not used: {error}")
+        model.suggested_sampling = {}
     if model.host_bytes:
         remark(
             f"{model.host_bytes / 2**20:.1f} MiB of weights do not fit the GPU, and run on the CPU"

@@ -49,7 +49,6 @@ def run(options: argparse.Namespace) -> None:
 
     engine = start_engine(options, options.sequences, not options.no_prefix_reuse)
     engine.model._vocabulary  # noqa: B018 - it is made now, and not in the first request.
-    engine.model.suggested_sampling  # noqa: B018 - damaged settings fail now.
     is_path = os.path.lexists(options.model)  # Where it lies is none of the clients' business.
     name = os.path.basename(os.path.abspath(options.model)) if is_path else options.model
     name = options.name or os.fsencode(name).decode(errors="replace").removesuffix(".gguf")
