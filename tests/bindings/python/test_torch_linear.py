@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import GGUF_FORMATS, assert_product, bound, weights
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import nybble
@@ -175,6 +176,21 @@ def test_an_eager_gradient_is_batched_traced_and_kept_from_autocast():
     assert "nybble.linear_backward" in traced.code
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(gradient(torch.eye(48)[5]), w[5])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_forward_mode_is_refused_and_never_dropped():
+    layer, x = Linear(weights(), torch.zeros(48)), torch.randn(256)
+    with pytest.raises(nybble.UnimplementedError, match="forward-mode"):
+        torch.func.jvp(layer, (x,), (x,))
+    expected = layer(x)
+    with forward_ad.dual_level():
+        assert torch.equal(layer(x), expected)
+        with pytest.raises(nybble.UnimplementedError, match="forward-mode"):
+            layer(forward_ad.make_dual(x, x))
+        bias = forward_ad.make_dual(torch.zeros(48), torch.ones(48))
+        with pytest.raises(nybble.UnimplementedError, match="forward-mode"):
+            torch.func.functional_call(layer, {"bias": bias}, x)
 
 
 def test_second_derivatives():

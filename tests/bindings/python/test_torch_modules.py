@@ -79,6 +79,13 @@ def test_experts_and_their_gradients_match_dense_ones(device, gate, tokens):
         assert one.shape == other.shape and (one - other).norm() <= 1e-4 * other.norm()
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_experts_refuse_forward_mode():
+    experts, (x, choices, shares) = Experts(*stacks()), routed(3)
+    with pytest.raises(nybble.UnimplementedError, match="forward-mode"):
+        torch.func.jvp(lambda x: experts(x, choices, shares), (x,), (x,))
+
+
 def test_experts_compile_whole_with_their_gradient(device):
     experts = Experts(*stacks("Q6_K"), device=device)
     compiled = torch.compile(experts, fullgraph=True, dynamic=True, backend="aot_eager")

@@ -14,6 +14,7 @@ from nybble._weights import WeightsSource
 from nybble.ops import Precision
 from nybble.torch._extending import Extension
 from nybble.torch._grouped_ops import SEPARATOR, grouped_linear
+from nybble.torch._ops import refuse_tangents
 from nybble.torch._packed import Device, Packed
 from nybble.torch._rows import row_count, take_rows
 
@@ -39,6 +40,7 @@ class Stack(torch.nn.Module):
         """From [tokens, inputs] and [tokens, top] to [tokens * top, outputs]."""
         if not x.is_meta and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
+        refuse_tangents(x)
         needs_gradients = x.requires_grad and torch.is_grad_enabled()
         y: torch.Tensor = grouped_linear(
             x,

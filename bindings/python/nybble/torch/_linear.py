@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from nybble._backend import is_high
 from nybble._errors import InvalidArgumentError
@@ -73,6 +74,8 @@ class Linear(Layer, torch.nn.Linear):
         needs_gradients = (
             x.requires_grad or (bias is not None and bias.requires_grad)
         ) and torch.is_grad_enabled()
+        if forward_ad._current_level >= 0:  # Saves the usual call a function's cost.
+            _ops.refuse_tangents(x, bias)
         run: Callable[..., torch.Tensor] = _runtime.linear
         if _ops.needs_operator(x):
             run = _ops.linear

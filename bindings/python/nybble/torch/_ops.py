@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from nybble._errors import InvalidArgumentError
+from nybble._errors import InvalidArgumentError, UnimplementedError
 from nybble.torch import _runtime
 
 # Each eager call uses these, and looking them up in torch would cost more than calling them.
@@ -30,6 +31,15 @@ def needs_operator(x: Tensor) -> object:
         or _are_transforms_active()
         or _jit_tracing_state()
     )
+
+
+def refuse_tangents(*inputs: Tensor | None) -> None:
+    """An operator has no rule for forward mode, and torch would drop them without a word."""
+    if forward_ad._current_level >= 0 and (
+        _are_transforms_active()  # Their wrappers can hide a tangent.
+        or any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in inputs)
+    ):
+        raise UnimplementedError("quantized layers have no forward-mode gradients")
 
 
 @torch.library.custom_op("nybble::linear", mutates_args=())
