@@ -37,11 +37,8 @@ class Piece {
     std::transform(values_.values, values_.values + count_, ReadInto(other_, view, row),
                    values_.values, change);
   }
-  void Activate(Activation activation) {
-    const int padded = RoundUp(count_, kPanelRows);
-    std::fill(values_.values + count_, values_.values + padded, 0.0F);
-    kernels_.activate(activation, values_.values, padded);
-  }
+  void Activate(Activation activation) { kernels_.activate(activation, values_.values, Pad()); }
+  void Sigmoid() { kernels_.sigmoid(values_.values, Pad()); }
   double SumSquares() const {
     const float quick = kernels_.sum_squares(values_.values, count_);
     if (!std::isinf(quick)) return quick;
@@ -51,6 +48,12 @@ class Piece {
   }
 
  private:
+  // Fills the last panel with zeros, and returns the count with those.
+  int Pad() {
+    const int padded = RoundUp(count_, kPanelRows);
+    std::fill(values_.values + count_, values_.values + padded, 0.0F);
+    return padded;
+  }
   const float* ReadInto(FloatSlab& slab, const TensorView& view, std::int64_t row) const {
     ReadRow(kernels_, view, row, first_, std::span(slab.values, count_));
     return slab.values;
@@ -151,12 +154,14 @@ void Compute(const GatedActivation& op, const Kernels& kernels, ThreadPool& thre
 
 void Compute(const ClampedGate& op, const Kernels& kernels, ThreadPool& threads) {
   ComputeEach(op.y, kernels, threads, [&](Piece& piece, std::int64_t row) {
-    // SiLU of slope * g is too large by the slope. `min` and `max` keep a NaN that comes first.
+    // `min` and `max` keep a NaN that comes first.
     piece.Read(op.gate, row);
     piece.Change([&](float gate) { return std::min(gate, op.limit) * op.slope; });
-    piece.Activate(Activation::kSilu);
-    piece.Change(op.up, row, [&, inverse = 1 / op.slope](float value, float up) {
-      return value * inverse * (std::max(std::min(up, op.limit), -op.limit) + 1);
+    piece.Sigmoid();
+    piece.Change(op.gate, row,
+                 [&](float share, float gate) { return share * std::min(gate, op.limit); });
+    piece.Change(op.up, row, [&](float value, float up) {
+      return value * (std::max(std::min(up, op.limit), -op.limit) + 1);
     });
   });
 }

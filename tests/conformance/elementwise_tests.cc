@@ -294,6 +294,19 @@ CONFORMANCE_TEST(ClampedGate, AnyWidthTypeAndLayout) {
   ForEachStorage(2, [&](std::span<const Storage> of) { check(of, 24); });
 }
 
+// The slope times the gate, or a quotient by the slope, would pass f32's range.
+CONFORMANCE_TEST(ClampedGate, ExtremeGatesAndSlopes) {
+  Tensor gate(harness, DType::kF32, 1, 3), up(harness, DType::kF32, 1, 3);
+  Tensor y(harness, DType::kF32, 1, 3);
+  const std::vector<float> gates = gate.Write(std::vector<float>{-3e38F, 1, 7});
+  const std::vector<float> ups = up.Write(std::vector<float>{0, 7, 0});
+  for (const float slope : {2e-38F, 1.702F, 1e38F}) {
+    const ClampedGate op = {.gate = gate.view(), .up = up.view(), .y = y.view(), .slope = slope};
+    Must(harness.stream().Run(op));
+    ExpectRows(y, [&](std::int64_t /*row*/) { return Clamped(op, gates, ups); });
+  }
+}
+
 CONFORMANCE_TEST(ClampedGate, InPlaceAndFarFromZero) {
   Tensor gate(harness, DType::kF32, 1, 8), up(harness, DType::kF32, 1, 8);
   const std::vector<float> gates =

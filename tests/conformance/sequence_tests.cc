@@ -77,6 +77,7 @@ CONFORMANCE_TEST(Sequences, ExpertsInEveryShape) {
 CONFORMANCE_TEST(Sequences, ExpertsThatTheApplicationChose) {
   Check(harness, ExpertsCase{.choices = {9, 2, 9, 15}});
   Check(harness, ExpertsCase{.choices = {9, -1, 3, 16}}, Code::kInvalidArgument);
+  Check(harness, ExpertsCase{.choices = {-1, -1, 16, 16}}, Code::kInvalidArgument);
 }
 
 CONFORMANCE_TEST(Sequences, DecodeAfterItsProjections) {

@@ -52,7 +52,7 @@ NYBBLE_DEVICE float Activate(Activation activation, float x) {
 // Branches once for all eight.
 template <typename Math>
 NYBBLE_DEVICE void ActivateEach(Activation activation, Octet& octet) {
-  const auto apply = [&](Activation known) {
+  const auto apply = [&](Activation known) __attribute__((always_inline)) {
     NYBBLE_UNROLL
     for (float& value : octet.values) value = Activate<Math>(known, value);
   };

@@ -90,22 +90,24 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2)
 }
 
 template <typename Math>
-NYBBLE_DEVICE Octet Merge(const PairArguments& arguments, Octet a, const Octet& b) {
+NYBBLE_DEVICE Octet Merge(const PairArguments& arguments, Octet a, Octet b) {
   if (arguments.adds) {
     AddEach(a, b);
-  } else if (const float limit = arguments.limit; limit != 0) {
+    return a;
+  }
+  if (const float limit = arguments.limit; limit != 0) {
     NYBBLE_UNROLL
     for (int i = 0; i < Octet::kSize; ++i) {
-      // Comparisons keep a NaN, as fminf would not. SiLU of slope * g is too large by the slope.
+      // Comparisons keep a NaN, as fminf would not.
       const float gate = a.values[i] > limit ? limit : a.values[i];
       const float up = fabsf(b.values[i]) > limit ? copysignf(limit, b.values[i]) : b.values[i];
-      a.values[i] = Activate<Math>(Activation::kSilu, gate * arguments.slope) *
-                    __fdividef(up + 1, arguments.slope);
+      a.values[i] = gate * Logistic<Math>(gate * arguments.slope);
+      b.values[i] = up + 1;
     }
   } else {
     ActivateEach<Math>(arguments.activation, a);
-    MultiplyEach(a, b);
   }
+  MultiplyEach(a, b);
   return a;
 }
 

@@ -14,7 +14,8 @@
 namespace nybble::gpu {
 namespace {
 
-constexpr Chip kH100 = {132, 228 << 10, kAmpere, true, {0, 132, 132, 117, 120, 110, 102, 105, 120}};
+constexpr Chip kH100 = {132,  228 << 10, kAmpere,
+                        true, true,      {0, 132, 132, 117, 120, 110, 102, 105, 120}};
 constexpr Chip kA100 = {108, 164 << 10, kAmpere};
 constexpr Chip kRtx4060 = {24, 100 << 10, kAmpere};
 constexpr Chip kT4 = {40, 64 << 10, kTuring};

@@ -154,8 +154,10 @@ class FewRowsWarp {
     inputs_.set_source_row(batch_.first_slot);
     first_tile_ += batch_.place * product_.weights.expert_bytes;
     first_gate_tile_ += batch_.place * product_.gate.expert_bytes;
-    if (batch_.count <= 0 && copies_) FinishCopies<Math>();
-    return batch_.count > 0;
+    if (batch_.count > 0) return true;
+    if (copies_) FinishCopies<Math>();
+    Math::WaitForPrerequisites();  // The next kernel waits only for this one.
+    return false;
   }
 
   NYBBLE_DEVICE void RequestBook() const {

@@ -105,7 +105,10 @@ class TensorSpanBlock {
       float weights[4];
       TurnToHalves(keys_);
       Score(query, first, weights);
-      if (!kLoadsEarly) LoadValues(page_, first);
+      if (!kLoadsEarly) {
+        Math::SyncLanes();  // Or else the values are loaded while the keys still need registers.
+        LoadValues(page_, first);
+      }
       if (loads_next) LoadKeys(next_page_, next);
       Weigh(weights);
       if (meets_token) TakeStagedValue(first);
