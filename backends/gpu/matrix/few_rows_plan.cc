@@ -38,7 +38,14 @@ Shape GroupedShape(const Product& product, const Chip& chip, const Tile& tile) {
     const bool is_small =
         BytesToRead(product) * product.routing.slots <= kSmallBytes * chip.multiprocessors;
     const int stages = is_small ? FewRowsMemory::kMaxStages : tiles > 10 ? 2 : 1;
-    return {CeilDiv(weights.strips, 2), EvenWarps(tiles, 10), stages};
+    const int warps = EvenWarps(tiles, 10);
+    int blocks = CeilDiv(weights.strips, 2);
+    if (is_small && chip.unit.FusesSteps() && product.routing.slots <= kLanes) {
+      // A second wave would pay all the latency again. One more block may store the routing.
+      const int wave = OwnRouting::kMostWarps / warps * chip.multiprocessors - 1;
+      blocks = std::clamp(wave / product.routing.slots, 1, blocks);
+    }
+    return {blocks, warps, stages};
   }
   return {CeilDiv(weights.strips, 4), EvenWarps(tiles, 4), 3};
 }

@@ -186,6 +186,15 @@ TEST(PlannerTest, FitsTheTileToAnExpertsRows) {
   }
 }
 
+// Registers allow two such blocks on a multiprocessor, and the next kernel wants one of the places.
+TEST(PlannerTest, OneTokensExpertsTakeOneWave) {
+  for (const int top : {4, 8, 10}) {
+    const Plan plan = ChoosePlan(Experts(128, top), kH100).value();
+    EXPECT_LT(plan.blocks, kH100.multiprocessors);
+    EXPECT_GE(plan.blocks, kH100.multiprocessors - top);
+  }
+}
+
 TEST(PlannerTest, OnlyTheManyRowsKernelLacksAGate) {
   EXPECT_TRUE(ChoosePlan(Gated(Request(Format::kQ4_K, 14336, 4096, 512)), kH100));
   EXPECT_TRUE(ChoosePlan(Gated(Request(Format::kQ4_K, 14336, 4096, 8)), kRtx4060));
