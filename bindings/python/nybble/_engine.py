@@ -15,7 +15,7 @@ from nybble import _core
 from nybble._arrays import DTYPES, FLOAT_DTYPES
 from nybble._chat.reader import Reader, Reply
 from nybble._chat.template import Objects
-from nybble._errors import index_of
+from nybble._errors import Error, index_of
 from nybble._language_model import LanguageModel
 from nybble._request import Finish, Mask, Output, Prediction, Request, joined
 from nybble._stream import number_of
@@ -208,7 +208,9 @@ class Engine:
     def _advance(self) -> None:
         self._deliver(self._native.step())
 
-    def _deliver(self, stepped: list[_core._Output]) -> None:
+    def _deliver(self, stepped: list[_core._Output]) -> list[Error]:
+        """Returns the engine's errors among them."""
+        errors = []
         with self._lock:
             for id, tokens, text, predicted, read, reused, finish, error, guesses in stepped:
                 pending = self._pending.pop(id) if finish else self._pending[id]
@@ -216,3 +218,6 @@ class Engine:
                 ending = _FINISHES[finish], pending.raised or error
                 output = Output(id, tokens, text, predictions, read, reused, *ending, *guesses)
                 pending.outputs.append(output)
+                if error:
+                    errors.append(error)
+        return errors

@@ -112,10 +112,9 @@ class Stepper:
     def _deliver(self) -> None:
         stepped = self._mailbox.take()
         self._next_delivery = time.monotonic() + len(stepped) / _MOST_OUTPUTS_A_SECOND
-        for *_, error in stepped:
+        for error in self.engine._deliver(stepped):
             if isinstance(error, InternalError):
                 self.failure = error
-        self.engine._deliver(stepped)
 
     def _break_down(self, error: Error) -> None:
         self._deliver()
