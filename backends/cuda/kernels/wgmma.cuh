@@ -97,7 +97,6 @@ NYBBLE_DEFINE_PRODUCT(StartProduct, 48, 24, "{%24,%25,%26,%27}, %28", 0)
 NYBBLE_DEFINE_PRODUCT(StartProduct, 64, 32, "{%32,%33,%34,%35}, %36", 0)
 NYBBLE_DEFINE_PRODUCT(StartProduct, 96, 48, "{%48,%49,%50,%51}, %52", 0)
 NYBBLE_DEFINE_PRODUCT(StartProduct, 128, 64, "{%64,%65,%66,%67}, %68", 0)
-// NOLINTEND(bugprone-macro-parentheses)
 
 NYBBLE_DEFINE_PRODUCT(StartProduct, 160, 80, "{%80,%81,%82,%83}, %84", 0)
 NYBBLE_DEFINE_PRODUCT(StartProduct, 256, 128, "{%128,%129,%130,%131}, %132", 0)

@@ -52,7 +52,7 @@ class LanguageModel:
     ) -> None:
         self._given_template = chat_template
         with finding_a_file():
-            self._native = _core.load_language_model(
+            self._native: _core.LanguageModel = _core.load_language_model(
                 backend._native,
                 os.fsencode(path),
                 splitting_rule,
