@@ -39,13 +39,14 @@ Shape GroupedShape(const Product& product, const Chip& chip, const Tile& tile) {
         BytesToRead(product) * product.routing.slots <= kSmallBytes * chip.multiprocessors;
     const int stages = is_small ? FewRowsMemory::kMaxStages : tiles > 10 ? 2 : 1;
     const int warps = EvenWarps(tiles, 10);
-    int blocks = CeilDiv(weights.strips, 2);
-    if (is_small && chip.unit.FusesSteps() && product.routing.slots <= kLanes) {
-      // A second wave would pay all the latency again. One more block may store the routing.
-      const int wave = OwnRouting::kMostWarps / warps * chip.multiprocessors - 1;
-      blocks = std::clamp(wave / product.routing.slots, 1, blocks);
-    }
-    return {blocks, warps, stages};
+    const int blocks = CeilDiv(weights.strips, 2);
+    if (!is_small || !chip.unit.FusesSteps() || product.routing.slots > kLanes)
+      return {blocks, warps, stages};
+    // A second wave would pay all the latency again. A large block gets a multiprocessor to itself,
+    // and small ones as many as registers allow. One more block may store the routing.
+    const bool is_large = warps >= 8;
+    const int wave = (is_large ? 1 : 2 * OwnRouting::kMostWarps / warps) * chip.multiprocessors - 1;
+    return {std::clamp(wave / product.routing.slots, 1, blocks), warps, stages, is_large ? 1 : 2};
   }
   return {CeilDiv(weights.strips, 4), EvenWarps(tiles, 4), 3};
 }

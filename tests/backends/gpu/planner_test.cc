@@ -186,12 +186,13 @@ TEST(PlannerTest, FitsTheTileToAnExpertsRows) {
   }
 }
 
-// Registers allow two such blocks on a multiprocessor, and the next kernel wants one of the places.
 TEST(PlannerTest, OneTokensExpertsTakeOneWave) {
   for (const int top : {4, 8, 10}) {
     const Plan plan = ChoosePlan(Experts(128, top), kH100).value();
     EXPECT_LT(plan.blocks, kH100.multiprocessors);
     EXPECT_GE(plan.blocks, kH100.multiprocessors - top);
+    // Every tile is asked for at once.
+    EXPECT_EQ(plan.few_rows.stages, std::min(CeilDiv(80, plan.batch_blocks), 6));
   }
 }
 
