@@ -11,6 +11,7 @@ from pathlib import Path
 
 command, plugin, model = sys.argv[1:]
 os.environ["NYBBLE_BACKEND_PATH"] = str(Path(plugin).resolve().parent)
+os.environ.update(NYBBLE_EMULATED_CHIP="cdna3", NYBBLE_WRONG_LANE="1")
 FAMILIES = "attention, few-rows, many-rows"
 
 

@@ -73,9 +73,9 @@ test(
   kwargs: test_run,
 )
 
-faulty_plugin = shared_module(
+stand_in_plugin = shared_module(
   'nybble-hip',
-  'faulty_plugin.cc',
+  'stand_in_plugin.cc',
   gpu_plugin_source,
   dependencies: emulator_dep,
   kwargs: test_build,
@@ -86,7 +86,7 @@ test(
   args: [
     files('faulty_chip_test.py'),
     nybble_command,
-    faulty_plugin,
+    stand_in_plugin,
     meson.project_source_root() / 'tests/formats/fixtures/autogptq',
   ],
   suite: 'gpu',
