@@ -49,7 +49,8 @@ absl::StatusOr<gpu::HopperArguments> HopperArgumentsOf(const gpu::Plan& plan,
       .splits = plan.splits,
       .partners = plan.partners,
       .own_passes = gpu::HopperMemory::OwnPasses(tile.slots, plan.splits),
-      .reads_once = product.IsGrouped() || product.routing.slots <= tile.slots};
+      .reads_once = product.IsGrouped() || product.routing.slots <= tile.slots,
+      .follows_sibling = plan.follows_sibling};
   NYBBLE_RETURN_IF_ERROR(MapInputs(product.x, batch_slots, arguments.inputs));
   return arguments;
 }

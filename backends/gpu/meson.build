@@ -16,6 +16,7 @@ gpu_host_lib = static_library(
     'matrix/cost_model.cc',
     'matrix/few_rows_launch.cc',
     'matrix/few_rows_plan.cc',
+    'matrix/in_order_plan.cc',
     'matrix/matrix_products.cc',
     'matrix/plan_cache.cc',
     'matrix/planner.cc',

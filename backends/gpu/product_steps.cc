@@ -133,6 +133,8 @@ absl::Status ProductSteps::AddStep(ProductRequest request,
   request.is_prepared = !steps_.empty() && steps_.back().choice.prepares &&
                         steps_.back().request.product.input_order == product.input_order &&
                         product.routing.offsets == nullptr;
+  if (!steps_.empty() && !product.IsGrouped() && !request.weights_may_change)
+    request.sibling = steps_.back().choice.as_sibling;
   std::optional<ProductChoice> choice;
   if (product.routing.slots != 0) choice = vendor_->ChooseTunedKernel(request);
   if (!choice && !Allows(forced_, kPortableKernel)) {

@@ -80,6 +80,10 @@ class SharedVendor : public RuntimeVendor<Api> {
   }
 
   std::optional<ProductChoice> ChooseMatrixKernel(const ProductRequest& request) const {
+    // These two give the same bits, which no other kernel does.
+    if (request.batch_invariant &&
+        (this->IsWithdrawn("in-order") || this->IsWithdrawn("many-rows")))
+      return std::nullopt;
     const std::optional<ProductChoice> choice = matrices_->Choose(request);
     return choice && this->IsWithdrawn(choice->kernel) ? std::nullopt : choice;
   }

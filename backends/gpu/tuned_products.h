@@ -22,6 +22,12 @@ namespace nybble::gpu {
 
 class MatrixProducts;
 
+// A product beside which the next can run, if that has the same x.
+struct Sibling {
+  int idle_multiprocessors;
+  int microseconds;
+};
+
 struct ProductRequest {
   Product product;
   bool batch_invariant = false;
@@ -31,12 +37,14 @@ struct ProductRequest {
   Precision precision = Precision::kDefault;
   // Earlier work may be writing the weights, so nothing may start before that has ended.
   bool weights_may_change = true;
+  std::optional<Sibling> sibling = {};  // The last product, if this one need not wait for it.
 };
 
 struct ProductChoice {
   std::string_view kernel;
   std::int64_t scratch_bytes = 0;
   bool prepares = false;  // Its input is in scratch afterwards.
+  std::optional<Sibling> as_sibling = {};
 };
 
 // Whether forcing `forced` allows the kernel called `name`.

@@ -321,6 +321,38 @@ CONFORMANCE_TEST(MultiLinear, FormatsOfOneRecipe) {
   }
 }
 
+// On a GPU the second runs beside the first, and ends long before it.
+CONFORMANCE_TEST(MultiLinear, KeepsItsPlaceInTheStream) {
+  const std::int64_t width = harness.target().large_cases ? 4096 : 256;
+  const Weights square = MakeWeights(harness, kQ4K.Shape(width, width)).packed;
+  const Weights narrow = MakeWeights(harness, TestFormat{Format::kQ6_K}.Shape(32, width)).packed;
+  Stream& stream = harness.stream();
+  for (const std::int64_t rows : {24, 300}) {
+    const auto run = [&](bool waits) {
+      Tensor input(harness, DType::kF16, rows, width), x(harness, DType::kF16, rows, width),
+          both(harness, DType::kF16, rows, width + 32), sum(harness, DType::kF16, rows, width + 32);
+      input.Write(RandomFloats(rows * width, {}));
+      const TensorView& y = both.view();
+      const std::vector<Operation> steps = {
+          Operation(Linear{.weights = square, .x = input.view(), .y = x.view()}).Retain(),
+          Operation(MultiLinear{.x = x.view(),
+                                .projections = {{square, y.Columns(0, width)},
+                                                {narrow, y.Columns(width, 32)}}})
+              .Retain(),
+          Operation(Add{y, y, sum.view()}).Retain()};
+      for (const Operation& step : steps) Must(stream.Reserve(step));
+      for (const Operation& step : steps) {
+        Must(stream.Run(step));
+        if (waits) Must(stream.Synchronize());
+      }
+      return sum.Read();
+    };
+    const std::vector<float> expected = run(/*waits=*/true);
+    ASSERT_THAT(expected, Each(::testing::Not(IsNan())));
+    EXPECT_TRUE(SameValues(run(/*waits=*/false), expected));
+  }
+}
+
 CONFORMANCE_TEST(MultiLinear, EveryFieldAtOnce) {
   for (const Precision precision : {Precision::kDefault, Precision::kHigh}) {
     for (const std::int64_t rows : {1, 35}) {

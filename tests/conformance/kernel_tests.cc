@@ -212,7 +212,7 @@ CONFORMANCE_TEST(Racecheck, ActOrder) {
 }
 
 CONFORMANCE_TEST(Racecheck, SeveralLapsOfARing) {
-  CheckShapes(harness, kQ4K, {{17, 4352, {2, 9}}}, /*guarded=*/false);
+  CheckShapes(harness, kQ4K, {{17, 4352, {2, 9}}, {17, 20480, {1}}}, /*guarded=*/false);
 }
 
 CONFORMANCE_TEST(Racecheck, Experts) {

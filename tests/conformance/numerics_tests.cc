@@ -256,10 +256,13 @@ CONFORMANCE_TEST(Numerics, SameBitsEveryTime) {
 }
 
 // Row r of x is the same in every batch, and again at r + kDistinctRows.
-void ExpectBatchInvariance(Harness& harness, const WeightsInfo& info, ProductOptions options) {
+void ExpectBatchInvariance(Harness& harness, const WeightsInfo& info, ProductOptions options,
+                           std::vector<std::int64_t> batches = {}) {
   const TestWeights weights = MakeWeights(harness, info);
-  std::vector<std::int64_t> batches = {1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 64, 513};
-  if (harness.target().large_cases) batches.insert(batches.end(), {33, 128, 4096});
+  if (batches.empty()) {
+    batches = {1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 64, 513};
+    if (harness.target().large_cases) batches.insert(batches.end(), {33, 128, 4096});
+  }
   options.batch_invariant = true;
   std::vector<Product> products;
   for (const std::int64_t rows : batches) {
@@ -272,8 +275,9 @@ void ExpectBatchInvariance(Harness& harness, const WeightsInfo& info, ProductOpt
     for (Product& product : products) {
       if (!product.Check()) continue;
       const std::vector<float> y = product.y().Read();
-      for (std::int64_t row = 0; row < product.y().view().rows; ++row) {
-        const std::span<const float> values(&y[row * info.outputs], info.outputs);
+      const TensorView& view = product.y().view();
+      for (std::int64_t row = 0; row < view.rows; ++row) {
+        const std::span<const float> values(&y[row * view.columns], view.columns);
         std::vector<float>& first = first_seen[row % Product::kDistinctRows];
         if (first.empty()) first.assign(values.begin(), values.end());
         ASSERT_TRUE(SameValues(values, first)) << "row " << row << " of " << product.x().ToString();
@@ -288,6 +292,27 @@ CONFORMANCE_TEST(Numerics, BatchInvariance) {
   ExpectBatchInvariance(harness, kGptq.Shape(17, inputs + 8), {.x_type = DType::kF32});
   ExpectBatchInvariance(harness, TestFormat{Format::kF16}.Shape(17, 300), {.x_type = DType::kBF16});
   ExpectBatchInvariance(harness, kQ80.Shape(17, 288), {.precision = Precision::kHigh});
+}
+
+// A GPU has a kernel of its own for one row.
+CONFORMANCE_FORMAT_TEST(Invariance, OfOneRow) {
+  ExpectBatchInvariance(harness, format.Shape(17, 768), {}, {1, 2});
+}
+
+CONFORMANCE_TEST(Numerics, BatchInvarianceOfOneRowInALayer) {
+  const bool large = harness.target().large_cases;
+  // Blocks take several strips, or splits longer than their rings.
+  for (const auto& [outputs, inputs] :
+       {std::pair(large ? 8608 : 608, 512), {96, large ? 20480 : 4352}}) {
+    ExpectBatchInvariance(harness, kQ4K.Shape(outputs, inputs),
+                          {.x_type = DType::kF32,
+                           .norm = DType::kF32,
+                           .gating = Gating::kHalves,
+                           .activation = Activation::kSilu},
+                          {1, 2});
+    ExpectBatchInvariance(harness, kActOrderGptq.Shape(outputs + 1, inputs),
+                          {.y_type = DType::kF16, .bias = DType::kF32}, {1, 2});
+  }
 }
 
 CONFORMANCE_TEST(Numerics, BatchInvarianceAmongExperts) {

@@ -11,6 +11,8 @@
 // blocks may instead be pairs, with one batch and neighbouring strips, which take turns to copy
 // activations to both.
 //
+// A product that follows a sibling with the same x runs beside it, and waits only before it ends.
+//
 // x is contiguous, aligned f16.
 
 #ifndef NYBBLE_BACKENDS_CUDA_KERNELS_HOPPER_CUH_
@@ -182,7 +184,7 @@ class HopperWarp {
 
   // Releasing the next kernel any sooner spreads its blocks less evenly.
   NYBBLE_DEVICE void CopyInputs() {
-    CudaMath::WaitForPrerequisites();
+    if (!arguments_.follows_sibling) CudaMath::WaitForPrerequisites();
     CudaMath::ReleaseDependents();
     int copier = 0;
     ForEachJob([&](const Job& job) {
@@ -212,16 +214,19 @@ class HopperWarp {
       inputs_.WaitUntilEmpty();
       inputs_.Advance();
     }
+    // The next kernel waits only for this one, which must therefore outlive its sibling.
+    if (blockIdx.x + 1 == gridDim.x) CudaMath::WaitForPrerequisites();
   }
 
   NYBBLE_DEVICE void Multiply() {
+    if (arguments_.follows_sibling) CudaMath::ForgetCachedReads();
     // A dense product's warps decode their first slice before the previous kernel has ended: the
     // activations arrive only after it has.
     ForEachJob([&](const Job& job) {
       const gpu::RangeScale range = gpu::WeightRange(MatrixOf(warp_), job.batch.place);
       Sums sums = {};
       MultiplyJob(CudaMath::Uniform(range.forward), sums);
-      CudaMath::WaitForPrerequisites();
+      if (!arguments_.follows_sibling) CudaMath::WaitForPrerequisites();
       Finish(job, sums, range.inverse);
     });
   }

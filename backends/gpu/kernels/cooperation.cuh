@@ -12,6 +12,10 @@
 
 namespace nybble::gpu {
 
+// See matrix/kernels/policy.cuh.
+template <typename Math>
+concept HasClusters = requires { typename Math::Inbox; };
+
 // Shares `count` pieces of work between all the grid's threads.
 template <typename Work>
 NYBBLE_DEVICE void ForEachIndex(std::int64_t count, const Work& work) {

@@ -47,7 +47,12 @@ FewRowsLaunch::FewRowsLaunch(const Chip& chip, const TileKernel& kernel, const P
       launch_{.blocks = plan.blocks,
               .threads = plan.splits * kLanes,
               .shared_bytes = plan.shared_bytes,
-              .is_dependent = is_dependent} {}
+              .is_dependent = is_dependent} {
+  const bool is_plain = !product.IsGrouped() && product.x.dtype == DType::kF16 &&
+                        arguments_.staging == Staging::kCopy;
+  if (is_plain && kernel.plain != nullptr && chip.unit.multiplies_codes)
+    kernel_.few_rows = kernel.plain;
+}
 
 bool FewRowsLaunch::RouteItself(const RouteArguments& route, bool is_settled) {
   Product& product = arguments_.product;

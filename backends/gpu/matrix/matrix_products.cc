@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "backends/gpu/matrix/in_order_plan.h"
+#include "backends/gpu/matrix/planner.h"
 #include "base/arithmetic.h"
 #include "base/status.h"
 
@@ -84,7 +86,8 @@ std::optional<ProductChoice> MatrixProducts::Choose(const ProductRequest& reques
   if (request.precision != Precision::kDefault) return std::nullopt;
   const std::optional<Plan> plan = plans_.Choose(request, chip_);
   if (!plan) return std::nullopt;
-  return ProductChoice{kTiles[plan->tile].name, plan->scratch_bytes, plan->prepares};
+  return ProductChoice{kTiles[plan->tile].name, plan->scratch_bytes, plan->prepares,
+                       AsSibling(*plan, chip_)};
 }
 
 absl::Status MatrixProducts::Run(const ProductRequest& request, std::span<std::byte> scratch,
@@ -112,6 +115,11 @@ absl::Status MatrixProducts::Run(const ProductRequest& request, std::span<std::b
       .is_dependent = !request.weights_may_change || (plan->prepares && !request.is_prepared)};
   if (tile.family == Family::kFewRows) {
     return FewRowsLaunch(chip_, kernel, *plan, product, launch.is_dependent).Run(launcher, stream);
+  }
+  if (tile.family == Family::kInOrder) {
+    launch.threads = InOrderWarps(*plan, product) * kLanes;
+    return launcher.LaunchKernel({kernel.in_order, InOrderArgumentsOf(*plan, product)}, launch,
+                                 stream);
   }
   if (tile.family == Family::kHopper) {
     NYBBLE_ASSIGN_OR_RETURN(const HopperArguments arguments,

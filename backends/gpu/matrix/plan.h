@@ -50,9 +50,12 @@ struct Plan {
   int partners = 1;  // For Hopper, the blocks that share their copies of activations.
   std::int64_t blocks = 0;
   int shared_bytes = 0;
+  int block_strips = 0;  // For the in-order kernel.
   int batch_blocks = 0;  // For few rows, the blocks that share a batch.
   FewRowsMemory few_rows = {};
   HopperMemory hopper = {};
+  bool follows_sibling = false;  // As in `HopperArguments`.
+  double microseconds = 0;       // Expected, of a plan that was searched for.
 
   // Scratch holds the prepared rows, their scales, and a list of batches or else parcels of partial
   // sums: those that exist.

@@ -21,7 +21,7 @@ class PlanCache {
 
  private:
   // All that the planner reads of a request.
-  using Key = std::array<std::int64_t, 7>;
+  using Key = std::array<std::int64_t, 9>;
   static Key KeyOf(const ProductRequest& request, const Chip& chip);
 
   std::mutex mutex_;

@@ -1,10 +1,10 @@
 #include "backends/gpu/matrix/planner.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "backends/gpu/matrix/cost_model.h"
 #include "backends/gpu/matrix/few_rows_plan.h"
+#include "backends/gpu/matrix/in_order_plan.h"
 #include "backends/gpu/tile_formats.h"
 #include "base/arithmetic.h"
 
@@ -15,6 +15,7 @@ constexpr int kMaxTilesPerStrip = 1 << 20;
 // Every few-rows warp reads all the offsets.
 constexpr int kMaxFewRowsExperts = 1024;
 constexpr int kMaxReorderedInputs = 16384;
+constexpr int kLongSplit = 4096;  // In inputs.
 // Past this, partial sums cost more than a split gains.
 constexpr std::int64_t kMaxParcelsBytes = std::int64_t{64} << 20;
 
@@ -39,7 +40,7 @@ bool FewRowsCanReorder(const Product& product, const Chip& chip) {
 bool Prepares(const ProductRequest& request, const Tile& tile, const Chip& chip) {
   const Product& product = request.product;
   if (AlwaysPrepares(request, chip)) return true;
-  if (product.input_order != nullptr) return tile.slots > 1;
+  if (product.input_order != nullptr) return tile.family != Family::kFewRows || tile.slots > 1;
   if (tile.family != Family::kFewRows) return !chip.TakesAsItIs(product) || product.IsGrouped();
   // Every few-rows block would convert all of x for itself.
   const std::int64_t rows = CeilDiv(product.routing.slots, product.routing.experts);
@@ -75,8 +76,16 @@ bool SuitsFewRows(const ProductRequest& request, const Tile& tile) {
          2 * std::int64_t{routing.slots} <= std::int64_t{tile.slots} * routing.experts;
 }
 
+// It stands in for the kernel that more rows would take, which is tried before it.
+bool SuitsInOrder(const ProductRequest& request, bool has_kernel_for_more) {
+  const Product& product = request.product;
+  if (product.IsGrouped() || product.routing.slots > 1) return false;
+  return !request.forced.empty() || (request.batch_invariant && has_kernel_for_more);
+}
+
 // With `batch_invariant` the split may depend on the weights alone. This is the largest that leaves
-// the smallest tiles in one wave on a single row.
+// the smallest tiles in one wave on a single row. Long splits are halved once more, which gives the
+// in-order kernel two warps on a scheduler, and costs many rows little.
 int InvariantSplits(const Product& product, const Chip& chip) {
   const PackedMatrix& weights = product.weights;
   if (weights.info.experts > 1) return 1;
@@ -86,6 +95,8 @@ int InvariantSplits(const Product& product, const Chip& chip) {
          blocks * splits * 2 <= chip.multiprocessors) {
     splits *= 2;
   }
+  const bool is_long = weights.tiles_per_strip * weights.tile_depth >= splits * kLongSplit;
+  if (is_long && splits < kMaxSplits && blocks * splits <= chip.multiprocessors) splits *= 2;
   return splits;
 }
 
@@ -191,19 +202,59 @@ class Search {
     plan.blocks = blocks;
   }
 
-  void Offer(const Plan& plan) {
-    const double microseconds = EstimateMicroseconds(product_, chip_, plan);
-    if (microseconds >= best_microseconds_) return;
-    best_ = plan;
-    best_microseconds_ = microseconds;
+  void Offer(Plan plan) {
+    plan.microseconds = EstimateMicroseconds(product_, chip_, plan);
+    if (!best_ || plan.microseconds < best_->microseconds) best_ = plan;
   }
 
   const ProductRequest& request_;
   const Product& product_ = request_.product;
   const Chip& chip_;
   std::optional<Plan> best_;
-  double best_microseconds_ = std::numeric_limits<double>::infinity();
 };
+
+std::optional<Plan> ChooseAlone(const ProductRequest& request, const Chip& chip) {
+  const Product& product = request.product;
+  // The preparing pass has a block for each slot.
+  if (!HasDecoder(product.weights) || product.routing.slots > MaxBlocks(request, chip))
+    return std::nullopt;
+  Search search(request, chip);
+  for (int index = 0; index < std::ssize(kTiles); ++index) {
+    const Tile& tile = kTiles[index];
+    if (!chip.CanRun(tile, product.weights.info.format) || !Allows(request.forced, tile.name))
+      continue;
+    std::optional<Plan> plan;
+    const Plan begun = {.tile = index, .prepares = Prepares(request, tile, chip)};
+    if (tile.family == Family::kFewRows) {
+      if (SuitsFewRows(request, tile)) plan = PlanFewRows(product, chip, begun);
+    } else if (tile.family == Family::kInOrder) {
+      if (SuitsInOrder(request, search.best().has_value()))
+        plan = PlanInOrder(product, chip, begun, InvariantSplits(product, chip));
+    } else if (tile.family == Family::kHopper || !chip.has_wgmma || !request.forced.empty()) {
+      search.TryTile(index);  // Hopper's own kernel beats the many-rows one everywhere.
+    }
+    if (!plan) continue;
+    SizeScratch(product, *plan);
+    return plan;
+  }
+  return search.best();
+}
+
+// A product that needs no pass of its own starts beside its sibling. A slower plan may then end
+// sooner, if it fits on the multiprocessors that are idle.
+Plan BesideSibling(const ProductRequest& request, const Sibling& sibling, Chip chip, Plan plan) {
+  if (kTiles[plan.tile].family != Family::kHopper || plan.prepares != request.is_prepared)
+    return plan;
+  if (sibling.idle_multiprocessors > 0 && !request.batch_invariant && request.forced.empty()) {
+    chip.multiprocessors = sibling.idle_multiprocessors;
+    chip.clustered_multiprocessors = {0, sibling.idle_multiprocessors};
+    const std::optional<Plan> narrow = ChooseAlone(request, chip);
+    if (narrow && narrow->microseconds < sibling.microseconds + plan.microseconds / 2)
+      plan = *narrow;
+  }
+  plan.follows_sibling = true;
+  return plan;
+}
 
 }  // namespace
 
@@ -217,28 +268,14 @@ bool AlwaysPrepares(const ProductRequest& request, const Chip& chip) {
 }
 
 std::optional<Plan> ChoosePlan(const ProductRequest& request, const Chip& chip) {
-  const Product& product = request.product;
-  // The preparing pass has a block for each slot.
-  if (!HasDecoder(product.weights) || product.routing.slots > MaxBlocks(request, chip))
-    return std::nullopt;
-  Search search(request, chip);
-  for (int index = 0; index < std::ssize(kTiles); ++index) {
-    const Tile& tile = kTiles[index];
-    if (!chip.CanRun(tile, product.weights.info.format) || !Allows(request.forced, tile.name))
-      continue;
-    if (tile.family != Family::kFewRows) {
-      // Hopper's own kernel beats the many-rows one everywhere.
-      if (tile.family == Family::kHopper || !chip.has_wgmma || !request.forced.empty())
-        search.TryTile(index);
-    } else if (SuitsFewRows(request, tile)) {
-      std::optional<Plan> plan =
-          PlanFewRows(product, chip, {.tile = index, .prepares = Prepares(request, tile, chip)});
-      if (!plan) continue;
-      SizeScratch(product, *plan);
-      return plan;
-    }
-  }
-  return search.best();
+  const std::optional<Plan> plan = ChooseAlone(request, chip);
+  return plan && request.sibling ? BesideSibling(request, *request.sibling, chip, *plan) : plan;
+}
+
+std::optional<Sibling> AsSibling(const Plan& plan, const Chip& chip) {
+  if (kTiles[plan.tile].family != Family::kHopper) return std::nullopt;
+  return Sibling{static_cast<int>(std::max<std::int64_t>(chip.multiprocessors - plan.blocks, 0)),
+                 static_cast<int>(std::min(plan.microseconds, 1e9))};
 }
 
 }  // namespace nybble::gpu

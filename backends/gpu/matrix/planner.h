@@ -17,6 +17,9 @@ bool AlwaysPrepares(const ProductRequest& request, const Chip& chip);
 // in `PlanCache`'s key.
 std::optional<Plan> ChoosePlan(const ProductRequest& request, const Chip& chip);
 
+// Empty if no product can run beside it.
+std::optional<Sibling> AsSibling(const Plan& plan, const Chip& chip);
+
 }  // namespace nybble::gpu
 
 #endif  // NYBBLE_BACKENDS_GPU_MATRIX_PLANNER_H_

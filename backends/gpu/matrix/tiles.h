@@ -17,20 +17,21 @@
 
 namespace nybble::gpu {
 
-enum class Family : std::uint8_t { kFewRows, kManyRows, kHopper };
+enum class Family : std::uint8_t { kFewRows, kManyRows, kHopper, kInOrder };
 
 // What one block computes at a time.
 struct Tile {
   std::string_view name;  // The family, then the slots, by the outputs if those are fixed.
   Family family;
   int slots;
-  int strips;                     // For few rows, the fewest.
-  int warps;                      // That multiply. For few rows, the most that may share K.
+  int strips;                     // For few rows and in order, the fewest.
+  int warps;                      // That multiply. For few rows and in order, the most.
   int blocks_per_multiprocessor;  // That registers allow.
 
   // Hopper's tiles are CUDA's own. The largest of the others leaves no registers for copying
   // through or for a codebook, and dot products would flush a dense format's subnormal weights.
   constexpr bool RunsOn(MatrixUnit unit, CodeKind kind) const {
+    if (family == Family::kInOrder) return unit.copies_ahead;
     if (slots == 1)
       return unit.multiplies_codes || (unit.multiplies_pairs && kind != CodeKind::kDense);
     return family != Family::kHopper && unit.multiplies_matrices &&
@@ -78,6 +79,7 @@ inline constexpr auto kTiles = std::to_array<Tile>({
     {"hopper/128x192", Family::kHopper, 128, 12, 12, 1},
     {"hopper/160x128", Family::kHopper, 160, 8, 8, 1},
     {"hopper/256x128", Family::kHopper, 256, 8, 8, 1},
+    {"in-order/1", Family::kInOrder, 1, 1, 16, 2},
 });
 
 inline constexpr int kMaxSplits = 8;  // The largest cluster that every Hopper chip allows.
@@ -227,6 +229,16 @@ constexpr std::optional<Format> CompanionOf(Format format) {
   return std::nullopt;
 }
 
+// The in-order kernel's shared memory is each warp's ring, sums and barriers, and then x.
+struct InOrderArguments {
+  FewRowsMemory memory;
+  int inputs_at;
+  int split_shift;  // There is a power of two of splits.
+  int gates;
+  int block_strips;
+  Product product;
+};
+
 // The many-rows kernel's shared memory: stages of activations, then stages of weights.
 struct ManyRowsMemory {
   static constexpr ManyRowsMemory For(const Tile& tile, MatrixUnit unit, int tile_depth) {
@@ -303,6 +315,8 @@ struct HopperArguments {
   int partners;
   int own_passes;
   bool reads_once;  // Jobs that share weights, if any do, run at the same time.
+  // The kernel before it has the same x and another y, and lets none start until x is complete.
+  bool follows_sibling;
 };
 
 // The pass that turns x into rows of f16, one for each slot. They are padded to whole tiles of any
@@ -326,8 +340,10 @@ struct TileKernel {
   // These two are for one slot: with `OwnRouting`, and with the format's companion if it has one.
   Kernel<FewRowsArguments> routed = nullptr;
   Kernel<FewRowsPair> few_rows_pair = nullptr;
+  Kernel<FewRowsArguments> plain = nullptr;  // For several slots, of a dense product of f16.
   Kernel<ManyRowsArguments> many_rows = nullptr;
   Kernel<HopperArguments> hopper = nullptr;
+  Kernel<InOrderArguments> in_order = nullptr;
 };
 // One format's, in the order of `kTiles`.
 using TileKernels = std::array<TileKernel, kTiles.size()>;

@@ -122,11 +122,19 @@ TEST(PlannerTest, TheCacheTellsApartWhatThePlannerDoes) {
   also([](auto& request) { request.is_prepared = true; });
   also([](auto& request) { request.product.input_order = &kOrder; });
   also([](auto& request) { request.product.x.column_stride = 2; });
+  for (const Sibling sibling : {Sibling{24, 1}, Sibling{24, 90}, Sibling{2, 90}}) {
+    for (const bool is_prepared : {false, true}) {
+      requests.push_back(Request(Format::kQ6_K, 1024, 4096, 512));
+      requests.back().sibling = sibling;
+      requests.back().is_prepared = is_prepared;
+      requests.back().product.x.row_stride = 4100;
+    }
+  }
   also([](auto& request) { request.forced = "hopper/32x64"; });
   const auto facts = [](const std::optional<Plan>& found) {
     const Plan plan = found.value_or(Plan{.tile = -1});
     return std::tuple(plan.tile, plan.splits, plan.partners, plan.blocks, plan.shared_bytes,
-                      plan.prepares, plan.scratch_bytes);
+                      plan.prepares, plan.scratch_bytes, plan.follows_sibling);
   };
   PlanCache cache;
   for (const ProductRequest& request : requests) {
@@ -271,6 +279,23 @@ TEST(PlannerTest, ScratchStaysWithinItsFormula) {
   }
 }
 
+TEST(PlannerTest, AProductTakesTheMultiprocessorsThatItsSiblingLeavesIdle) {
+  const Plan first = ChoosePlan(Request(Format::kQ4_K, 5120, 4096, 512), kH100).value();
+  ProductRequest request = Request(Format::kQ6_K, 1024, 4096, 512);
+  request.sibling = AsSibling(first, kH100);
+  EXPECT_TRUE(ChoosePlan(request, kH100)->follows_sibling);
+  EXPECT_LE(first.blocks + ChoosePlan(request, kH100)->blocks, kH100.multiprocessors);
+
+  ProductRequest invariant = request;
+  invariant.batch_invariant = true;
+  const int splits = ChoosePlan(invariant, kH100)->splits;
+  invariant.sibling.reset();
+  EXPECT_EQ(ChoosePlan(invariant, kH100)->splits, splits);
+
+  request.product.x.dtype = DType::kF32;  // It must wait for a pass of its own.
+  EXPECT_FALSE(ChoosePlan(request, kH100)->follows_sibling);
+}
+
 TEST(PlannerTest, BatchInvarianceSplitsKTheSameWayForAnyRows) {
   for (const Chip& chip : {kH100, kA100}) {
     for (const int n : {64, 4096, 6144, 28672}) {
@@ -280,6 +305,7 @@ TEST(PlannerTest, BatchInvarianceSplitsKTheSameWayForAnyRows) {
         request.batch_invariant = true;
         splits.insert(ChoosePlan(request, chip)->splits);
         EXPECT_NE(Chosen(request, chip).family, Family::kFewRows);
+        EXPECT_EQ(Chosen(request, chip).family == Family::kInOrder, m == 1);
       }
       EXPECT_EQ(splits.size(), 1) << n;
     }

@@ -29,8 +29,13 @@
 
 namespace nybble::gpu {
 
-template <typename Tiles, typename Math, int kSlots, bool kRoutes = false>
+// What a kernel knows of its product when it is compiled.
+enum class FewRowsCase : std::uint8_t { kAny, kPlain, kRouted };
+
+template <typename Tiles, typename Math, int kSlots, FewRowsCase kCase = FewRowsCase::kAny>
 class FewRowsWarp {
+  static constexpr bool kIsPlain = kCase == FewRowsCase::kPlain;
+  static constexpr bool kRoutes = kCase == FewRowsCase::kRouted;
   using Multiplier = std::conditional_t<
       Math::kUnit.multiplies_codes, CodeProduct<Tiles, Math, kSlots>,
       std::conditional_t<kSlots == 1, DotProduct<Tiles, Math>, DecodedProduct<Tiles, Math>>>;
@@ -64,8 +69,7 @@ class FewRowsWarp {
     ColumnInputs order = OrderOf(warp_);
     NYBBLE_ROLLED
     for (int stage = 0; stage < memory_.stages; ++stage) {
-      if (!arguments_.is_grouped && stage > 0 && requests_left_ > 0)
-        ring_.WaitForFirstTile(stage - 1);
+      if (!is_grouped_ && stage > 0 && requests_left_ > 0) ring_.WaitForFirstTile(stage - 1);
       RequestNextTile(stage);
       if (!kRoutes && stage == 0) ClearSums();
     }
@@ -84,7 +88,7 @@ class FewRowsWarp {
     Math::WaitForPrerequisites();
     // A small product ends before the next one could otherwise be ready.
     if (!kRoutes && requests_left_ <= 0) Math::ReleaseDependents();
-    if (kCopiesAhead && copies_ && !has_first_inputs) inputs_.Request(warp_, arguments_.is_grouped);
+    if (kCopiesAhead && copies_ && !has_first_inputs) inputs_.Request(warp_, is_grouped_);
     if (gathers_) inputs_.RequestWholeRow(whole_row());
     if (!takes_floats_) LoadSlotScales();
     sums_.FindOutputs(batch_);
@@ -99,7 +103,7 @@ class FewRowsWarp {
         if (!has_first_inputs || tile != warp_)
           scales_[0] = inputs_.ConvertFloats(tile, tile == warp_);
       } else if (copies_) {
-        if (!kCopiesAhead) inputs_.Request(tile, arguments_.is_grouped);
+        if (!kCopiesAhead) inputs_.Request(tile, is_grouped_);
         ring_.WaitForOtherCopies(tile == warp_ ? 0 : tiles_per_turn_);
       } else if (gathers_) {
         inputs_.Gather(whole_row(), order);
@@ -188,17 +192,17 @@ class FewRowsWarp {
 
   NYBBLE_DEVICE void TakeTurn(int tile, std::uint32_t magnitude) {
     const Multiplier multiplier({inputs_.rows(), Inputs::kRowBytes, inputs_.count(),
-                                 memory_.warp_bytes, arguments_.stages_bf16},
+                                 memory_.warp_bytes, !kIsPlain && arguments_.stages_bf16},
                                 scales_);
     // A wave's second warp may only be keeping the first company.
     const bool is_needed = kIsWholeWave || tile < product_.weights.tiles_per_strip;
-    if (arguments_.staging == Staging::kConvert) {
+    if (staging_ == Staging::kConvert) {
       NYBBLE_UNROLL
       for (int i = 0; i < kOwnSlots; ++i) scales_[i] = inputs_.NotesOf(SlotOf(i)).scale;
     }
     Math::SyncLanes();
     if (kCopiesAhead && copies_ && tile + warps_ < product_.weights.tiles_per_strip)
-      inputs_.Request(tile + warps_, arguments_.is_grouped);
+      inputs_.Request(tile + warps_, is_grouped_);
     NYBBLE_ROLLED
     for (int i = 0; i < tiles_per_turn_; ++i) {
       // The next kernel then fills its rings as these run dry.
@@ -253,9 +257,11 @@ class FewRowsWarp {
 
   const int first_strip_ = block_ * arguments_.block_strips + min(block_, arguments_.longer_blocks);
   const int strips_ = arguments_.block_strips + (block_ < arguments_.longer_blocks ? 1 : 0);
-  const bool copies_ = arguments_.staging == Staging::kCopy;
-  const bool takes_floats_ = kTakesFloats && arguments_.staging == Staging::kFloats;
-  const bool gathers_ = kCanGather && arguments_.staging == Staging::kGather;
+  const bool is_grouped_ = kRoutes || (!kIsPlain && arguments_.is_grouped);
+  const Staging staging_ = kIsPlain ? Staging::kCopy : arguments_.staging;
+  const bool copies_ = staging_ == Staging::kCopy;
+  const bool takes_floats_ = kTakesFloats && staging_ == Staging::kFloats;
+  const bool gathers_ = kCanGather && staging_ == Staging::kGather;
   const int gates_ = arguments_.gates;
   const int tiles_per_turn_ = strips_ << gates_;
   const std::uint8_t* first_tile_ = product_.weights.Tile(batch_.place, first_strip_, 0);
@@ -299,8 +305,19 @@ __global__ void __launch_bounds__((kFewRowsThreads<Math, kIndex>),
   }
 }
 
-// The batch of a dense product of one row.
-NYBBLE_DEVICE Batch OneRow() { return {.expert = 0, .place = 0, .first_slot = 0, .count = 1}; }
+// The same for a dense product of f16 with several slots. That is limited by its instructions, and
+// so gains by leaving the other cases out.
+template <typename Tiles, typename Math, int kIndex, int kSlots = kTiles[kIndex].slots>
+__global__ void __launch_bounds__((kFewRowsThreads<Math, kIndex>),
+                                  (kFewRowsResidents<Math, kIndex>))
+    PlainRowsProduct(const NYBBLE_GRID_CONSTANT FewRowsArguments arguments) {
+  if constexpr (Math::kUnit.multiplies_codes) {
+    FewRowsWarp<Tiles, Math, kSlots, FewRowsCase::kPlain>(
+        arguments, Math::SharedMemory(), {.count = arguments.product.routing.slots},
+        static_cast<int>(blockIdx.x))
+        .Run();
+  }
+}
 
 // For `OwnRouting`. Its warps start as those of a dense product, and then find their batch.
 template <typename Tiles, typename Math>
@@ -308,7 +325,8 @@ __global__ void __launch_bounds__((kLanes * OwnRouting::kMostWarps), 2)
     RoutedProduct(const NYBBLE_GRID_CONSTANT FewRowsArguments arguments) {
   if constexpr (Math::kUnit.FusesSteps()) {
     const auto block = static_cast<int>(blockIdx.x / arguments.own_routing.top);
-    FewRowsWarp<Tiles, Math, 1, /*kRoutes=*/true>(arguments, Math::SharedMemory(), OneRow(), block)
+    FewRowsWarp<Tiles, Math, 1, FewRowsCase::kRouted>(arguments, Math::SharedMemory(), OneRow(),
+                                                      block)
         .Run();
   }
 }

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backends/gpu/matrix/kernels/few_rows.cuh"
+#include "backends/gpu/matrix/kernels/in_order.cuh"
 #include "backends/gpu/matrix/kernels/many_rows.cuh"
 #include "backends/gpu/matrix/tiles.h"
 #include "backends/gpu/tile_formats.h"
@@ -20,10 +21,16 @@ TileKernel TileKernelAt() {
       using Companion = Tiles<CompanionOf(kFormat).value_or(kFormat)>;
       kernel.few_rows_pair = &FewRowsProducts<Tiles<kFormat>, Companion, Math>;
     }
-    if constexpr (kTiles[kIndex].slots == 1) kernel.routed = &RoutedProduct<Tiles<kFormat>, Math>;
+    if constexpr (kTiles[kIndex].slots == 1) {
+      kernel.routed = &RoutedProduct<Tiles<kFormat>, Math>;
+    } else {
+      kernel.plain = &PlainRowsProduct<Tiles<kFormat>, Math, kIndex>;
+    }
     return kernel;
   } else if constexpr (kTiles[kIndex].family == Family::kManyRows) {
     return {.many_rows = &ManyRowsProduct<Tiles<kFormat>, Math, kIndex>};
+  } else if constexpr (kTiles[kIndex].family == Family::kInOrder) {
+    return {.in_order = &InOrderProduct<Tiles<kFormat>, Math, kIndex>};
   } else {
     return {};
   }

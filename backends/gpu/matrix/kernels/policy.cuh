@@ -28,6 +28,11 @@
 //   Expect(bytes)               all that this block will be sent; its first thread must call it
 //   Send<n>(block, to, values)  `to` is the same place in this block
 //   Wait()                      for them all. A block that is sent anything must not end before
+//
+// It also has these, which are slower but can be used again:
+//
+//   SyncCluster()               a barrier for all the cluster's threads, which orders all memory
+//   FromBlock(own, block)       that block's word at the same place in its `SharedMemory()`
 
 #ifndef NYBBLE_BACKENDS_GPU_MATRIX_KERNELS_POLICY_CUH_
 #define NYBBLE_BACKENDS_GPU_MATRIX_KERNELS_POLICY_CUH_
@@ -35,14 +40,12 @@
 #include <cstdint>
 
 #include "backends/gpu/kernel_arguments.h"
+#include "backends/gpu/kernels/cooperation.cuh"
 #include "backends/gpu/kernels/elements.cuh"
 #include "backends/gpu/matrix/matrix_unit.h"
 #include "base/device_code.h"
 
 namespace nybble::gpu {
-
-template <typename Math>
-concept HasClusters = requires { typename Math::Inbox; };
 
 NYBBLE_DEVICE int LaneIndex() { return static_cast<int>(threadIdx.x % kLanes); }
 
@@ -59,6 +62,9 @@ NYBBLE_DEVICE int FirstInWave(int warp) {
   constexpr int kWarps = Math::kUnit.wave_warps();
   return warp & -kWarps;
 }
+
+// The batch of a dense product of one row.
+NYBBLE_DEVICE Batch OneRow() { return {.expert = 0, .place = 0, .first_slot = 0, .count = 1}; }
 
 template <typename Math>
 NYBBLE_DEVICE Batch UniformBatch(const Batch& batch) {

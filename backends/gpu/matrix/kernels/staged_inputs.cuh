@@ -93,10 +93,13 @@ class StagedInputs {
     const auto pitch = static_cast<int>(x.row_stride);
     if (kSlots > 1 && !is_grouped) {
       const std::uint16_t* from = column + std::int64_t{Slot(0)} * pitch;
+      const bool exists = Exists(0, tile);
+      auto* to = reinterpret_cast<std::uint8_t*>(Place(0));
       NYBBLE_UNROLL
       for (int pass = 0; pass < kPasses; ++pass, from += kPassRows * pitch) {
         if (Slot(pass) < count_)
-          StartVectorCopy<Math, /*kIsCached=*/true>(Place(pass), from, Exists(0, tile));
+          StartVectorCopy<Math, /*kIsCached=*/true>(to + pass * kPassRows * kRowBytes, from,
+                                                    exists);
       }
       return;
     }

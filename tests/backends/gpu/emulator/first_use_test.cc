@@ -55,6 +55,7 @@ TEST_P(FirstUseTest, OneWrongLaneCostsSpeedAndNotResults) {
   EXPECT_THAT(control->KernelNames(), ElementsAre("vector/1", "vector/4", "tiled", "portable"));
   std::vector<std::string> expected = {"few-rows"};
   if (has_matrices) expected.emplace_back("many-rows");
+  if (GetParam().unit.copies_ahead) expected.emplace_back("in-order");
   if (AttendsWithMatrices(GetParam().unit, 64)) expected.emplace_back("attention");
   EXPECT_THAT(control->WithdrawnFamilies(), ::testing::UnorderedElementsAreArray(expected));
 }
