@@ -11,7 +11,7 @@
 //   ForEachIndex(count, visit)    shares any other work
 //   Best, Total                   merge what the threads found, and give it to all
 //   KthLargest(view, row, k)
-//   At(view, row, column), Sync, IsLeader
+//   Read(settings), At(view, row, column), Sync, IsLeader
 
 #ifndef NYBBLE_BACKEND_ROW_SAMPLER_H_
 #define NYBBLE_BACKEND_ROW_SAMPLER_H_
@@ -206,7 +206,7 @@ class RowSampler {
   const SampleCall& call_;
   const std::int64_t row_;
   const Team& team_;
-  const SampleSettings settings_ = In<SampleSettings>(call_.settings, row_);
+  const SampleSettings settings_ = team_.Read(In<SampleSettings>(call_.settings, row_));
 };
 
 }  // namespace nybble

@@ -33,6 +33,7 @@ class Soloist {
 
   static Ranked Best(Ranked own) { return own; }
   static float Total(Sum own) { return static_cast<float>(own); }
+  static SampleSettings Read(const SampleSettings& settings) { return settings; }
   static float At(const TensorView& view, std::int64_t row, int column) {
     return FloatAt(view, row, column);
   }

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "backend/attention_call.h"
+#include "backend/rank_key.h"
 #include "backend/sample_call.h"
 #include "backends/gpu/hopper_prompt_shape.h"
 #include "backends/gpu/kernel_arguments.h"
@@ -28,13 +29,16 @@ struct RopeArguments {
   TensorView norm_weight;
   float epsilon;
   DeferredFaults* faults;
-  // For `RotateWholeHeads`: a head has 2^this threads, and a token this many blocks.
+  // For `RotateWholeHeads`: a head has 2^this threads, a token this many blocks, and a thread this
+  // many octets.
   int head_shift = 0;
   int token_blocks = 0;
+  int own_octets = 1;
 
   constexpr bool HeadsShareWeights() const { return norm_weight.columns == head_size; }
 };
 inline constexpr int kMaxWholeHeadSize = 8 * kLanes;
+inline constexpr int kMostRopeOctets = 4;
 
 struct ArgMaxArguments {
   TensorView x;
@@ -45,6 +49,17 @@ struct ArgMaxArguments {
 struct SampleArguments {
   SampleCall call;
   DeferredFaults* faults;
+  int blocks;  // That share a row: one, or a cluster of `kSampleBlocks`.
+};
+inline constexpr int kSampleBlocks = 8;
+
+// A block's shared memory.
+struct SampleMemory {
+  SampleSettings settings;
+  std::uint32_t own_counts[DigitSearch::kDigits];
+  std::uint32_t counts[DigitSearch::kDigits];  // Of the whole row.
+  // Results take turns, since other blocks may still be reading the last.
+  std::uint32_t parts[2];
 };
 
 // A softmax over some keys: its weights are 2^(score - largest), and they add up to `total`.

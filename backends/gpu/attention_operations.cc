@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <numbers>
+#include <utility>
 
 #include "backend/overlap.h"
 #include "backends/gpu/attention_arguments.h"
@@ -25,6 +26,9 @@ constexpr int kBlocksForShortContext = 32;
 
 // Up to here a cluster's blocks are enough for a context, and they save the launch that merges.
 constexpr int kClusteredContext = 2048;
+
+// From here one block would take longer to read a row of logits than several take to meet.
+constexpr int kClusteredVocabulary = 16384;
 
 struct AttentionPlan {
   AttentionArguments arguments;
@@ -252,7 +256,7 @@ absl::Status RunAttention(KernelLauncher& launcher, const AttentionCall& call,
   const std::int64_t rows = call.batch.rows;
   if (call.stores() && !arguments.appends) {
     NYBBLE_RETURN_IF_ERROR(LaunchThreads(launcher, {kernels.append, arguments},
-                                         rows * 2 * call.kv_heads * kLanes, target.stream));
+                                         rows * call.kv_heads * kLanes, target.stream));
   }
   if (plan.prompt != nullptr) {
     NYBBLE_RETURN_IF_ERROR(
@@ -292,8 +296,13 @@ absl::Status RunRopeAndAttention(KernelLauncher& launcher, const Rope& rope,
 }
 
 absl::Status RunRope(KernelLauncher& launcher, const Rope& op, const Target& target) {
-  const RopeArguments arguments = ArgumentsOf(op, target.faults, kBlockThreads);
+  RopeArguments arguments = ArgumentsOf(op, target.faults, kBlockThreads);
   const AttentionKernels kernels = launcher.attention_kernels();
+  // Each block works out its token's turns, so a chip that is full is better off with fewer.
+  if (op.y.rows * arguments.token_blocks > 2 * launcher.multiprocessors()) {
+    const int blocks = CeilDiv(arguments.token_blocks, kMostRopeOctets);
+    arguments.own_octets = CeilDiv(std::exchange(arguments.token_blocks, blocks), blocks);
+  }
   const std::int64_t blocks = op.y.rows * arguments.token_blocks;
   if (blocks != 0 && blocks <= kMaxGridThreads / kBlockThreads) {
     return LaunchWhole(launcher, {kernels.rope_whole, arguments},
@@ -310,9 +319,17 @@ absl::Status RunArgMax(KernelLauncher& launcher, const ArgMax& op, void* stream)
 }
 
 absl::Status RunSample(KernelLauncher& launcher, const Sample& op, const Target& target) {
-  const SampleArguments arguments = {SampleCall::Of(op, target.scratch.data()), target.faults};
-  return LaunchLooping(launcher, {launcher.attention_kernels().sample, arguments},
-                       RowLaunch(op.logits), target.stream);
+  const AttentionKernels kernels = launcher.attention_kernels();
+  // The order of a row's sums depends on this, so the number of rows has no say.
+  const int blocks =
+      kernels.has_clusters && op.logits.columns >= kClusteredVocabulary ? kSampleBlocks : 1;
+  const SampleArguments arguments = {SampleCall::Of(op, target.scratch.data()), target.faults,
+                                     blocks};
+  Launch launch = RowLaunch(op.logits.Columns(0, CeilDiv(op.logits.columns, blocks)));
+  launch.blocks *= blocks;
+  launch.cluster_blocks = blocks;
+  launch.shared_bytes = sizeof(SampleMemory);
+  return LaunchLooping(launcher, {kernels.sample, arguments}, launch, target.stream);
 }
 
 }  // namespace nybble::gpu

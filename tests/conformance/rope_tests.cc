@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -145,6 +146,23 @@ CONFORMANCE_TEST(Rope, HeadsOfWholeVectors) {
                       .in_place = true});
     }
   }
+}
+
+// Once they fill a GPU, a thread takes several heads.
+CONFORMANCE_TEST(Racecheck, RopeOfAPrompt) {
+  Ids positions(harness.target().large_cases ? 300 : 133);
+  std::iota(positions.begin(), positions.end(), 7);
+  Check(harness,
+        {.positions = positions, .heads = 17, .head_size = 128, .x = {DType::kF32, kExact}});
+  Check(harness, {.positions = positions,
+                  .heads = 67,
+                  .head_size = 80,
+                  .rotated_size = 32,
+                  .pairs = RopePairs::kHalves,
+                  .x = {DType::kF16, kExact},
+                  .norm = Storage(),
+                  .heads_share_norm = false,
+                  .in_place = true});
 }
 
 CONFORMANCE_TEST(Racecheck, Rope) { Check(harness, {.x = {DType::kF32, kExact}}); }

@@ -19,6 +19,9 @@ using ::testing::Each;
 using ::testing::ElementsAre;
 using Columns = std::vector<std::int32_t>;
 
+// A GPU shares a row of so many among several blocks.
+constexpr int kVocabulary = 20'001;
+
 template <typename T>
 Tensor RecordsOf(Harness& harness, const std::vector<T>& values, std::int64_t words) {
   const std::span bytes = std::as_bytes(std::span(values));
@@ -119,8 +122,19 @@ CONFORMANCE_TEST(Sample, CutsAVocabularyAsSortingWould) {
   }
 }
 
+CONFORMANCE_TEST(Sample, CountsAndWeighsEveryPartOfAVocabulary) {
+  std::vector<float> logits(kVocabulary, -30);
+  for (int i = 0; i <= 10; ++i)
+    logits[i * (kVocabulary - 1) / 10] = 0.01F * static_cast<float>(i * 7 % 11);
+  for (const SampleSettings& settings : std::vector<SampleSettings>{
+           {.temperature = 1, .top_k = 2}, {.temperature = 1, .top_p = 0.15F}}) {
+    ExpectDistribution(harness, logits, settings, harness.target().large_cases ? 2000 : 8,
+                       reference::DrawingProbabilities(logits, settings));
+  }
+}
+
 CONFORMANCE_TEST(Sample, ADrawDependsOnlyOnItsRow) {
-  const std::vector<float> logits = RandomFloats(1000, {});
+  const std::vector<float> logits = RandomFloats(kVocabulary, {});
   const SampleSettings own = {.temperature = 1, .top_p = 0.9F, .seed_low = 5, .step = 3};
   const std::int32_t alone = SampleCase(harness, logits, {own}).Run().front();
   EXPECT_THAT(SampleCase(harness, logits, {{}, own, {.temperature = 2}, own}).Run(),
@@ -129,7 +143,7 @@ CONFORMANCE_TEST(Sample, ADrawDependsOnlyOnItsRow) {
 
 CONFORMANCE_TEST(Sample, GreedyTakesTheFirstLargestInAnyLayout) {
   ForEachStorage(0, [&](std::span<const Storage> of) {
-    for (const int columns : {1, 9, 8200}) {
+    for (const int columns : {1, 9, 8200, kVocabulary}) {
       SampleCase test(harness, RandomFloats(columns, {}), {{}}, of[0]);
       EXPECT_THAT(test.Run(), ElementsAre(std::ranges::max_element(test.held) - test.held.begin()));
     }
@@ -165,9 +179,10 @@ CONFORMANCE_TEST(Sample, EditsAndMasksComeFirst) {
 }
 
 CONFORMANCE_TEST(Sample, ScoresAreTheLogSoftmaxBeforeEdits) {
-  for (const int columns : {2, 700}) {
+  for (const int columns : {2, 700, kVocabulary}) {
     std::vector<float> logits = RandomFloats(columns, {.magnitude = 9});
-    logits[0] = logits[1] = 100 - static_cast<float>(columns) / 8;
+    logits.back() = 10;
+    logits[0] = logits[1] = 100 - static_cast<float>(std::min(columns, 700)) / 8;
     const Tensor edits =
         RecordsOf<LogitEdit>(harness, {{.column = 1, .bias = 500}}, LogitEdit::kWords);
     SampleCase test(
@@ -235,15 +250,17 @@ CONFORMANCE_TEST(Sample, ReportsASettingOutOfRange) {
 }
 
 CONFORMANCE_TEST(Racecheck, Sample) {
-  const std::vector<float> logits = RandomFloats(1001, {.magnitude = 4});
   const SampleSettings settings = {
       .temperature = 1, .top_k = 9, .top_p = 0.5, .edit_count = 1, .likeliest = 0};
   const Tensor edits = RecordsOf<LogitEdit>(harness, {{.column = 1000}}, LogitEdit::kWords);
   const Tensor scores(harness, DType::kF32, 1, 1, kExact);
-  SampleCase test(harness, logits, {settings}, {DType::kF32, kExact});
-  test.op.edits = edits.view();
-  test.op.scores = scores.view();
-  EXPECT_GT(reference::DrawingProbabilities(logits, settings).at(test.Run().front()), 0);
+  for (const int columns : {1001, kVocabulary}) {
+    const std::vector<float> logits = RandomFloats(columns, {.magnitude = 4});
+    SampleCase test(harness, logits, {settings}, {DType::kF32, kExact});
+    test.op.edits = edits.view();
+    test.op.scores = scores.view();
+    EXPECT_GT(reference::DrawingProbabilities(logits, settings).at(test.Run().front()), 0);
+  }
 }
 
 CONFORMANCE_TEST(Sample, RefusesBadCalls) {

@@ -138,6 +138,9 @@ struct CudaMath : gpu::PortableMath<CudaMath> {
   static NYBBLE_DEVICE void Prefetch(const void* address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
   }
+  static NYBBLE_DEVICE void PrefetchNear(const void* address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+  }
 
 #if __CUDA_ARCH__ >= 900
   static NYBBLE_DEVICE bool StartsEarly() { return true; }

@@ -126,27 +126,30 @@ NYBBLE_DEVICE void StoreHead(const AttentionArguments& arguments, const TensorVi
   }
 }
 
-// A group of lanes takes one head of a token's key or value.
+// A group of lanes takes one head of a token's key and value. Those come into the cache while it
+// looks for their place.
 template <typename Math>
-__global__ void __launch_bounds__(kBlockThreads, 2)
+__global__ void __launch_bounds__(kBlockThreads, 4)
     AppendToCaches(const AttentionArguments arguments) {
-  const auto token_heads = static_cast<unsigned>(2 * arguments.kv_heads);
+  const auto heads = static_cast<unsigned>(arguments.kv_heads);
   Math::FollowPrevious();
   ReportBadSequences(arguments);
-  ForEachIndex(std::int64_t{arguments.batch.rows} * token_heads * kLanes, [&](std::int64_t i) {
+  ForEachIndex(std::int64_t{arguments.batch.rows} * heads * kLanes, [&](std::int64_t i) {
     const auto job = static_cast<unsigned>(i / kLanes);
-    const auto row = static_cast<int>(job / token_heads);
-    const auto head = static_cast<int>(job % token_heads / 2);
+    const auto row = static_cast<int>(job / heads);
+    const auto head = static_cast<int>(job % heads);
+    if (const int column = static_cast<int>(i % kLanes) * Octet::kSize;
+        column < arguments.head_size) {
+      Math::PrefetchNear(arguments.HeadOf(arguments.k, head).Address(row, column));
+      Math::PrefetchNear(arguments.HeadOf(arguments.v, head).Address(row, column));
+    }
     const SequenceRows rows = arguments.batch.RowsAround(row);
     if (!rows.Has(row)) return;
     const int page = arguments.pages.PageOf(rows.sequence, rows.PositionOf(row));
     const int cache_row = CacheRow(arguments, page, rows.PositionOf(row));
     if (!arguments.pages.Has(page)) return;
-    if (job % 2 == 0) {
-      StoreHead<Math>(arguments, arguments.k, row, head, arguments.keys, cache_row);
-    } else {
-      StoreHead<Math>(arguments, arguments.v, row, head, arguments.values, cache_row);
-    }
+    StoreHead<Math>(arguments, arguments.k, row, head, arguments.keys, cache_row);
+    StoreHead<Math>(arguments, arguments.v, row, head, arguments.values, cache_row);
   });
 }
 

@@ -64,6 +64,7 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
   const auto columns = static_cast<unsigned>(weights.info.columns());
   const auto outputs = static_cast<unsigned>(weights.info.outputs);
   const int in_tile = threadIdx.x * Octet::kSize % Tiles::kDepth;
+  Math::ReleaseDependents();
   NYBBLE_ROLLED
   for (std::int64_t y_row = blockIdx.x; y_row < arguments.y.rows; y_row += gridDim.x) {
     const int id = arguments.rows != nullptr ? arguments.rows[y_row] : static_cast<int>(y_row);

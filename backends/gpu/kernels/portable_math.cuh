@@ -139,15 +139,17 @@ struct PortableMath {
   // An address in shared memory, in the form that the vendor's instructions take best.
   static NYBBLE_DEVICE std::uint8_t* InShared(std::uint8_t* pointer) { return pointer; }
 
-  // A hint, which may come before a kernel has waited.
+  // A hint for the L2 cache, which may come before a kernel has waited.
   static NYBBLE_DEVICE void Prefetch(const void* /*address*/) {}
+  // One for the multiprocessor's own cache, which may not.
+  static NYBBLE_DEVICE void PrefetchNear(const void* /*address*/) {}
 
   // Dependent launch. Until it has waited, a kernel may write nothing, and rely only on weights and
   // on what the host tells it is settled. The host launches none early whose weights may change.
   static NYBBLE_DEVICE bool StartsEarly() { return false; }
   static NYBBLE_DEVICE void ReleaseDependents() {}
   static NYBBLE_DEVICE void WaitForPrerequisites() {}
-  // Before reading, without a wait, what an earlier kernel of the same graph wrote.
+  // Before reading, without a wait, what an earlier kernel wrote.
   static NYBBLE_DEVICE void ForgetCachedReads() {}
   static NYBBLE_DEVICE void FollowPrevious() {
     Math::ReleaseDependents();

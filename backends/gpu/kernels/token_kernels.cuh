@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2) RotateHeads(const RopeArgume
 }
 
 // The rest of Rope is for whole vectors, where an octet's partners lie in itself or a power of two
-// away. A thread takes an octet, and the heads of one token share a table of turns, by column.
+// away. A thread takes whole octets, and the heads of one token share a table of turns, by column.
 
 NYBBLE_DEVICE int PairOf(const RopeArguments& arguments, int column) {
   return arguments.is_interleaved ? column / 2 : column & (arguments.pairs - 1);
@@ -137,7 +137,7 @@ NYBBLE_DEVICE void TurnOctet(const RopeArguments& arguments, const Turn* turns, 
 }
 
 // What one block of `kThreads` does, from its start. `turns` is in shared memory.
-template <typename Math, int kThreads>
+template <typename Math, int kThreads, int kMostOctets = 1>
 NYBBLE_DEVICE void RotateRunOfHeads(const RopeArguments& arguments, unsigned block, Turn* turns) {
   constexpr int kOwnTurns = CeilDiv(kMaxWholeHeadSize, kThreads);
   const auto thread = static_cast<int>(threadIdx.x);
@@ -146,38 +146,49 @@ NYBBLE_DEVICE void RotateRunOfHeads(const RopeArguments& arguments, unsigned blo
   for (int i = 0; i < kOwnTurns; ++i)
     frequencies[i] = Frequency(arguments, PairOf(arguments, i * kThreads + thread));
   const auto token = static_cast<int>(block / arguments.token_blocks);
-  const int in_token = static_cast<int>(block % arguments.token_blocks) * kThreads + thread;
+  const int first_run = static_cast<int>(block % arguments.token_blocks) * arguments.own_octets;
   const int head_lanes = 1 << arguments.head_shift;
   const int in_head = (thread & (head_lanes - 1)) * Octet::kSize;
-  const int column = (in_token >> arguments.head_shift) * arguments.head_size + in_head;
-  const bool exists = in_head < arguments.head_size && column < arguments.x.columns;
+  const auto for_each_octet = [&](const auto& work) {
+    NYBBLE_UNROLL
+    for (int i = 0; i < kMostOctets; ++i) {
+      if (i > 0 && i >= arguments.own_octets) break;
+      const int head = ((first_run + i) * kThreads + thread) >> arguments.head_shift;
+      const int column = head * arguments.head_size + in_head;
+      work(i, column, in_head < arguments.head_size && column < arguments.x.columns);
+    }
+  };
   Math::FollowPrevious();
 
-  StoredOctet stored = {};
-  if (exists) stored.Load(VectorAddress(arguments.x, token, column), arguments.x.dtype);
+  StoredOctet stored[kMostOctets] = {};
+  for_each_octet([&](int i, int column, bool exists) {
+    if (exists) stored[i].Load(VectorAddress(arguments.x, token, column), arguments.x.dtype);
+  });
   NYBBLE_UNROLL
   for (int i = 0; i < kOwnTurns; ++i) {
     const int own = i * kThreads + thread;
     if (own < 2 * arguments.pairs)
       turns[own] = ColumnTurn<Math>(arguments, token, own, frequencies[i]);
   }
-  Octet values = Widen<Math>(stored, arguments.x.dtype);
-  if (arguments.norm_weight.data != nullptr) {
-    const Octet weights =
-        LoadOctet<Math>(arguments.norm_weight, 0, arguments.HeadsShareWeights() ? in_head : column);
-    NormalizeHead<Math>(arguments, weights, head_lanes, values);
-  }
-  __syncthreads();
-  TurnOctet<Math>(arguments, turns, in_head, values);
-  if (exists)
-    StoreVectors<Math>(VectorAddress(arguments.y, token, column), arguments.y.dtype, values);
+  for_each_octet([&](int i, int column, bool exists) {
+    Octet values = Widen<Math>(stored[i], arguments.x.dtype);
+    if (arguments.norm_weight.data != nullptr) {
+      const Octet weights = LoadOctet<Math>(arguments.norm_weight, 0,
+                                            arguments.HeadsShareWeights() ? in_head : column);
+      NormalizeHead<Math>(arguments, weights, head_lanes, values);
+    }
+    if (i == 0) __syncthreads();
+    TurnOctet<Math>(arguments, turns, in_head, values);
+    if (exists)
+      StoreVectors<Math>(VectorAddress(arguments.y, token, column), arguments.y.dtype, values);
+  });
 }
 
 template <typename Math>
-__global__ void __launch_bounds__(kBlockThreads, 2)
+__global__ void __launch_bounds__(kBlockThreads, 4)
     RotateWholeHeads(const RopeArguments arguments) {
   alignas(16) __shared__ Turn turns[kMaxWholeHeadSize];
-  RotateRunOfHeads<Math, kBlockThreads>(arguments, blockIdx.x, turns);
+  RotateRunOfHeads<Math, kBlockThreads, kMostRopeOctets>(arguments, blockIdx.x, turns);
 }
 
 // A block takes a row.

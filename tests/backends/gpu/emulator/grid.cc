@@ -116,22 +116,30 @@ class Block {
     }
     if (std::count(shared_.end() - kGuardBytes, shared_.end(), 0xFF) != kGuardBytes)
       Fault("a block wrote past its shared memory");
+    has_ended_ = has_ended;
     return has_ended;
+  }
+
+  const std::uint8_t* shared_memory() const {
+    if (has_ended_) Fault("a block read the memory of one that had ended");
+    return shared_.data();
   }
 
  private:
   static constexpr int kGuardBytes = 4096;
 
   unsigned index_;
+  bool has_ended_ = false;
   std::vector<Fiber> threads_ = std::vector<Fiber>(place.grid.threads);
   std::vector<std::uint8_t> shared_ =
       std::vector<std::uint8_t>(place.grid.shared_bytes + kGuardBytes, 0xFF);
 };
 
+std::deque<Block> blocks;  // Of the cluster that is running.
+
 void RunCluster(unsigned cluster, const std::function<void()>& kernel) {
   const unsigned size = place.grid.cluster_blocks;
   mail.assign(size, {});
-  std::deque<Block> blocks;
   for (unsigned rank = 0; rank < size; ++rank) blocks.emplace_back(cluster * size + rank, kernel);
   for (bool has_ended = false; !has_ended && fault == nullptr;) {
     has_ended = true;
@@ -141,6 +149,7 @@ void RunCluster(unsigned cluster, const std::function<void()>& kernel) {
     if (!each.floats.empty() && !each.is_delivered)
       Fault("a block ended before its inbox was full");
   }
+  blocks.clear();
 }
 
 }  // namespace
@@ -164,6 +173,7 @@ std::int64_t GridsRun() { return grids_run; }
 void SyncBlock() { StopAt(Stop::kBlock); }
 
 Mail& MailOf(unsigned rank) { return mail.at(rank); }
+const std::uint8_t* SharedMemoryOf(unsigned rank) { return blocks.at(rank).shared_memory(); }
 void LetClusterRun() { StopAt(Stop::kCluster); }
 
 void Fault(const char* what) {

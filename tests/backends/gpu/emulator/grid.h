@@ -61,6 +61,8 @@ struct Mail {
   std::vector<std::pair<std::ptrdiff_t, float>> floats;  // By their distance from the inbox.
 };
 Mail& MailOf(unsigned rank);
+// It is a fault if that block has ended.
+const std::uint8_t* SharedMemoryOf(unsigned rank);
 // Until each of its other blocks has ended or called this.
 void LetClusterRun();
 

@@ -63,6 +63,7 @@ endforeach
 
 fused_tests = '''
   ampere/Sequences.Decode* ampere/MultiLinear.* hopper/Sequences.* hopper/Racecheck.Sequences
+  hopper/Sample.* hopper/Racecheck.Sample ampere/Invariance.* ampere/Numerics.*OneRow*
   hopper/Attention.* hopper/PagedAttention.* */Launches.OfDecoding ampere/Launches.* hopper/Launches.*
 '''.split()
 test(

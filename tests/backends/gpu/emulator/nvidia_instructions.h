@@ -134,7 +134,13 @@ struct NvidiaInstructions : EmulatedMath {
 
 struct TuringPolicy : NvidiaPolicy<NvidiaInstructions, /*kIsTuring=*/true> {};
 struct AmperePolicy : NvidiaPolicy<NvidiaInstructions, /*kIsTuring=*/false> {
-  using Inbox = EmulatedInbox;  // It is used only on a chip that says it has clusters.
+  // These are used only on a chip that says it has clusters.
+  using Inbox = EmulatedInbox;
+  static void SyncCluster() { LetClusterRun(); }
+  static std::uint32_t FromBlock(const std::uint32_t& own, int block) {
+    const std::ptrdiff_t at = reinterpret_cast<const std::uint8_t*>(&own) - place.shared_memory;
+    return *reinterpret_cast<const std::uint32_t*>(SharedMemoryOf(block) + at);
+  }
 };
 
 }  // namespace nybble::gpu::emulator
