@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "nybble/testing/random_weights.h"
 #include "tests/conformance/product.h"
 
 namespace nybble::testing::conformance {
