@@ -81,8 +81,11 @@ Shape DenseShape(const Product& product, const Chip& chip, const Plan& plan) {
   const int few_warps = tiles <= 16 ? 8 : EvenWarps(tiles, 12);
   if (kTiles[plan.tile].slots == 1) {
     // The kernels before it leave uneven gaps, and two blocks in one would take twice as long.
-    if (is_small && IsInLayer(product))
+    if (is_small && IsInLayer(product)) {
+      // With no x to convert, fewer warps do as well, and leave registers for the next kernel.
+      if (tiles <= 16 && FewRowsCopiesInputs(product, chip)) return {waves(1, 8), 8, 4, 1, true};
       return {waves(1, 8), EvenWarps(tiles, kMostWarps), 3, 1, true};
+    }
     // Other warps must hide the latency of a codebook's look-ups and exchanges.
     if (is_small && !HasCodebook(KindOf(weights.info.format))) return {waves(1, 8), few_warps, 3};
     return {waves(is_narrow || IsLookedUp(weights.info.format) ? 1 : 2, 8), ManyWarps(tiles), 2};
