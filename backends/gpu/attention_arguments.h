@@ -87,6 +87,10 @@ struct AttentionArguments : AttentionCall {
   float* sums = nullptr;
   // Or those blocks are a cluster, which merges its parts itself. `splits` is then a power of two.
   bool is_clustered = false;
+  // Memory is idle while parts are merged, so each warp that merges fetches so much of this into
+  // L2.
+  const std::uint8_t* upcoming = nullptr;
+  int upcoming_warp_bytes = 0;
 
   // For Hopper's prompt kernel. Plain heads of q and y are whole vectors of f16, with a scale that
   // is not negative.

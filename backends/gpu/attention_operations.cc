@@ -27,6 +27,9 @@ constexpr int kBlocksForShortContext = 32;
 // Up to here a cluster's blocks are enough for a context, and they save the launch that merges.
 constexpr int kClusteredContext = 2048;
 
+// More would still be on its way when the next product needs its x.
+constexpr std::int64_t kMostUpcomingBytes = 7 << 20;
+
 // From here one block would take longer to read a row of logits than several take to meet.
 constexpr int kClusteredVocabulary = 16384;
 
@@ -195,6 +198,13 @@ AttentionPlan PlanAttention(const KernelLauncher& launcher, const AttentionCall&
                             const Target& target) {
   AttentionPlan plan = PlanAttention(launcher, call);
   plan.arguments.faults = target.faults;
+  if (plan.arguments.splits > 1) {
+    const std::int64_t bytes =
+        std::min<std::int64_t>(std::ssize(target.upcoming), kMostUpcomingBytes);
+    plan.arguments.upcoming = target.upcoming.data();
+    plan.arguments.upcoming_warp_bytes =
+        static_cast<int>(bytes * kLanes / MergeThreads(plan.arguments) / 16 * 16);
+  }
   plan.arguments.softmaxes = reinterpret_cast<Softmax*>(target.scratch.data());
   plan.arguments.sums = reinterpret_cast<float*>(target.scratch.data() + plan.sums_at);
   return plan;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <vector>
 
@@ -10,6 +11,7 @@
 #include "backends/gpu/footprint.h"
 #include "backends/gpu/layer_operations.h"
 #include "backends/gpu/matrix/few_rows_launch.h"
+#include "backends/gpu/packed_matrix.h"
 #include "backends/gpu/product_steps.h"
 #include "base/status.h"
 
@@ -57,7 +59,9 @@ class Fuser {
     const std::optional<AttentionCall> call = RotatingCallAt(next_);
     if (!call) return std::nullopt;
     const Rope& rope = *As<Rope>(next_);
-    const Target& target = run_[next_ + 1].target;
+    Target target = run_[next_ + 1].target;
+    // The first product after attention asks for its own weights in time.
+    target.upcoming = TilesAt(next_ + 3);
     std::vector<TensorView> early = {call->keys.heads, call->values.heads};
     for (const Footprint& footprint : std::span(footprints_).subspan(next_, 2))
       early.insert(early.end(), footprint.read.begin(), footprint.read.end());
@@ -118,6 +122,14 @@ class Fuser {
   template <typename Op>
   const Op* As(std::size_t index) const {
     return index < run_.size() ? run_[index].operation.As<Op>() : nullptr;
+  }
+
+  // Empty unless that operation is a dense product.
+  std::span<const std::uint8_t> TilesAt(std::size_t index) const {
+    const auto* linear = As<Linear>(index);
+    if (linear == nullptr) return {};
+    const PackedMatrix matrix = MatrixOf(linear->weights);
+    return {matrix.Tile(0, 0, 0), matrix.Tile(0, matrix.strips, 0)};
   }
 
   bool IsApartFromNext(std::size_t index, std::span<const TensorView> handed) const {

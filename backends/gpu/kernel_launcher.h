@@ -59,6 +59,7 @@ struct Target {
   std::span<std::byte> scratch;
   std::string_view forced = {};  // The kernel or family that products must use.
   bool releases_early = false;   // The next kernel gains by starting before this one has waited.
+  std::span<const std::uint8_t> upcoming = {};  // Weights that a later kernel will read.
 };
 
 class KernelLauncher {

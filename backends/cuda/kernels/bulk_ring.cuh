@@ -31,7 +31,7 @@ class BulkRing {
     CopyBulk(tiles_ + stage * tile_bytes_, tile, tile_bytes_, barriers_ + 8 * stage, EvictFirst());
   }
 
-  NYBBLE_DEVICE int Take(int /*held*/ = 0) {
+  NYBBLE_DEVICE int Take() {
     const int stage = stage_;
     WaitForPhase(barriers_ + 8 * stage, parity_);
     if (++stage_ == stages_) {

@@ -143,6 +143,9 @@ struct CudaMath : gpu::PortableMath<CudaMath> {
   }
 
 #if __CUDA_ARCH__ >= 900
+  static NYBBLE_DEVICE void PrefetchRange(const void* address, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+  }
   static NYBBLE_DEVICE bool StartsEarly() { return true; }
   static NYBBLE_DEVICE void ForgetCachedReads() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 #endif

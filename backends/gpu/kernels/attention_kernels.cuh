@@ -377,6 +377,8 @@ __global__ void __launch_bounds__(kBlockThreads, 2) MergeSpans(const AttentionAr
   own.MergeAmongLanes<Math>();
   ScaleEach(own.sums, __fdividef(1, own.softmax.total));
   if (lane != 0) return;
+  if (const int bytes = arguments.upcoming_warp_bytes; bytes != 0)
+    Math::PrefetchRange(arguments.upcoming + std::int64_t{octet} * bytes, bytes);
   StoreOctet<Math>(arguments.HeadOf(arguments.y, head % arguments.heads), span.row,
                    octet % head_octets * Octet::kSize, own.sums);
 }

@@ -139,8 +139,9 @@ struct PortableMath {
   // An address in shared memory, in the form that the vendor's instructions take best.
   static NYBBLE_DEVICE std::uint8_t* InShared(std::uint8_t* pointer) { return pointer; }
 
-  // A hint for the L2 cache, which may come before a kernel has waited.
+  // Hints for the L2 cache, which may come before a kernel has waited. A range is whole vectors.
   static NYBBLE_DEVICE void Prefetch(const void* /*address*/) {}
+  static NYBBLE_DEVICE void PrefetchRange(const void* /*address*/, int /*bytes*/) {}
   // One for the multiprocessor's own cache, which may not.
   static NYBBLE_DEVICE void PrefetchNear(const void* /*address*/) {}
 

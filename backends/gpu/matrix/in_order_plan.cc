@@ -10,8 +10,8 @@ namespace nybble::gpu {
 namespace {
 
 constexpr int kMostStages = 8;
-// A warp holds two tiles while it multiplies, so with fewer none would be on its way.
-constexpr int kFewestStages = 3;
+// So many matter more than leaving half of the shared memory to the next kernel.
+constexpr int kNeededStages = 4;
 
 int StripWarps(const Plan& plan, const Product& product) {
   return plan.splits * (product.IsGated() ? 2 : 1);
@@ -46,12 +46,11 @@ std::optional<Plan> PlanInOrder(const Product& product, const Chip& chip, Plan p
 
   const std::int64_t input_bytes = std::int64_t{weights.tiles_per_strip} * weights.tile_depth * 2;
   const int own_tiles = CeilDiv(weights.tiles_per_strip, plan.splits);
-  for (int stages = std::clamp(own_tiles, kFewestStages, kMostStages); stages >= kFewestStages;
-       --stages) {
+  for (int stages = std::clamp(own_tiles, 2, kMostStages); stages >= 2; --stages) {
     plan.few_rows = WarpMemory(weights, stages);
     const std::int64_t bytes =
         std::int64_t{InOrderWarps(plan, product)} * plan.few_rows.warp_bytes + input_bytes;
-    if (bytes > chip.SharedBudget(stages > kFewestStages ? 2 : 1)) continue;
+    if (bytes > chip.SharedBudget(stages > kNeededStages ? 2 : 1)) continue;
     plan.shared_bytes =
         std::max(static_cast<int>(bytes), takes_over_half ? chip.SharedBudget(2) + 1 : 0);
     return plan;

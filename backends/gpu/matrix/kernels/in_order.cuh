@@ -2,8 +2,7 @@
 // kernels: the same decoded weights, the same splits of K, and each split's steps in order.
 //
 // So a warp takes one split of one strip, whose tiles come through a ring of its own. The block
-// shares a copy of x. Few warps share a scheduler, so each works out the next tile's scales while
-// it multiplies.
+// shares a copy of x.
 //
 // x is contiguous, aligned f16.
 
@@ -39,8 +38,6 @@ template <typename Tiles, typename Math>
 class InOrderWarp {
   using Decoder = TileDecoder<Tiles, Math>;
   using Sums = LaneSums<2>;
-  // The next kernel then fills its rings as these run dry.
-  static constexpr int kRequestsAtRelease = 1;
 
  public:
   NYBBLE_DEVICE InOrderWarp(const InOrderArguments& arguments, std::uint8_t* shared)
@@ -52,7 +49,7 @@ class InOrderWarp {
     const RangeScale ranges[2] = {WeightRange(product_.weights, 0),
                                   WeightRange(MatrixOf(arguments_.gates), 0)};
     Math::WaitForPrerequisites();
-    if (requests_left_ <= kRequestsAtRelease) Math::ReleaseDependents();
+    if (requests_left_ <= 0) Math::ReleaseDependents();
     CopyInputs();
     OwnSumsOf(warp_) = Multiply(part_ == 0 ? ranges[0].forward : ranges[1].forward);
     __syncthreads();
@@ -87,29 +84,22 @@ class InOrderWarp {
     __syncthreads();
   }
 
-  NYBBLE_DEVICE Decoder DecoderOf(int stage, float range) const {
-    return Decoder(product_.weights, own_ + stage * tile_bytes_, lane_, range);
-  }
-
   NYBBLE_DEVICE Sums Multiply(float range) {
     // All of the instruction's 8 columns get the row.
     const std::uint8_t* inputs =
         inputs_ + 2 * tiles_.begin * Tiles::kDepth + (lane_ >> 3) * sizeof(Vector);
     Sums sums = {};
-    int stage = ring_.Take();
-    Decoder decoder = DecoderOf(stage, range);
     NYBBLE_ROLLED
     for (int left = tiles_.end - tiles_.begin; left > 0; --left, inputs += 2 * Tiles::kDepth) {
-      const int next_stage = left > 1 ? ring_.Take(/*held=*/1) : stage;
-      const Decoder next = DecoderOf(next_stage, range);
+      const int stage = ring_.Take();
+      const Decoder decoder(product_.weights, own_ + stage * tile_bytes_, lane_, range);
       NYBBLE_UNROLL
       for (int slice = 0; slice < Tiles::kSlices; ++slice)
         MultiplySlice(decoder, slice, inputs + 2 * slice * kSliceDepth, sums);
       Math::SyncLanes();
       RequestNextTile(stage);
-      if (requests_left_ <= kRequestsAtRelease) Math::ReleaseDependents();
-      stage = next_stage;
-      decoder = next;
+      // The next kernel then fills its rings as these run dry.
+      if (requests_left_ <= 0) Math::ReleaseDependents();
     }
     return sums;
   }

@@ -1,8 +1,7 @@
 // One warp's ring of tiles on their way to shared memory. All 32 lanes make the same calls.
 //
 //   Request(stage, tile, exists)   once for each stage at first, and again each time it is free
-//   Take(held)                     waits for the oldest tile, and returns its stage. So many others
-//                                  have been taken, and their stages not yet requested again
+//   Take()                         waits for the oldest tile, and returns its stage
 //   WaitForFirstTile(stage)        does not take it, and may do nothing
 //   WaitForOtherCopies(requests)   those that this lane started before that many requests
 //
@@ -31,9 +30,9 @@ class CopyingRing {
     Math::CommitCopies();
   }
 
-  NYBBLE_DEVICE int Take(int held = 0) {
+  NYBBLE_DEVICE int Take() {
     const int stage = stage_;
-    WaitForAllBut(min(stages_ - held, FewRowsMemory::kMaxStages) - 1);
+    WaitForAllBut(min(stages_, FewRowsMemory::kMaxStages) - 1);
     Math::SyncLanes();
     if (++stage_ == stages_) stage_ = 0;
     return stage;
