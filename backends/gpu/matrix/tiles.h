@@ -340,7 +340,7 @@ struct TileKernel {
   // These two are for one slot: with `OwnRouting`, and with the format's companion if it has one.
   Kernel<FewRowsArguments> routed = nullptr;
   Kernel<FewRowsPair> few_rows_pair = nullptr;
-  Kernel<FewRowsArguments> plain = nullptr;  // For several slots, of a dense product of f16.
+  Kernel<FewRowsArguments> plain = nullptr;  // If there is one for dense products of f16.
   Kernel<ManyRowsArguments> many_rows = nullptr;
   Kernel<HopperArguments> hopper = nullptr;
   Kernel<InOrderArguments> in_order = nullptr;

@@ -23,7 +23,8 @@ TileKernel TileKernelAt() {
     }
     if constexpr (kTiles[kIndex].slots == 1) {
       kernel.routed = &RoutedProduct<Tiles<kFormat>, Math>;
-    } else {
+    } else if constexpr (KindOf(kFormat) == CodeKind::kLinear) {
+      // Other kinds of code gain little by it, and some lose.
       kernel.plain = &PlainRowsProduct<Tiles<kFormat>, Math, kIndex>;
     }
     return kernel;
